@@ -1,0 +1,106 @@
+"""Backend choice: from a `backend=` name and an operator's table to one implementation."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+
+from rafters.core.device import Gpu
+from rafters.core.triton_launch import is_interpreting
+
+AUTO = "auto"
+FAMILIES = ("cuda", "triton", "torch")
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OLDEST_CAPABILITY = (8, 0)
+
+Plan = Callable[..., Any]
+"""Takes a call's tensors, allocates the results, launches, and returns them."""
+
+
+class Problem(Protocol):
+    """All that a plan depends on: shapes, strides, dtypes and options, but no data."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def gpu(self) -> Gpu | None: ...
+
+    @property
+    def dtypes(self) -> Sequence[torch.dtype]: ...
+
+
+P = TypeVar("P", bound=Problem)
+
+
+@dataclass(frozen=True)
+class Backend(Generic[P]):
+    """A row of a dispatch table."""
+
+    name: str
+    plan: Callable[[P], Plan]
+    refusal: Callable[[P], str | None] = lambda _: None
+    """Why it cannot serve a problem, beyond its family's reasons; None if it can."""
+    preferred: Callable[[P], bool] = lambda _: True
+    """Whether it beats the rows below it."""
+
+
+def family_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def family_refusal(
+    family: str, device: torch.device, gpu: Gpu | None, dtypes: Sequence[torch.dtype] = ()
+) -> str | None:
+    """Why no kernel of a family can run on this device with these dtypes."""
+    if family == "torch":
+        return None
+    for dtype in dtypes:
+        if dtype not in KERNEL_DTYPES:
+            return f"it takes float32, float16 and bfloat16, not {dtype}"
+    if family == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return "triton is not installed"
+        if is_interpreting() and device.type in ("cpu", "cuda"):
+            return None
+    if gpu is None:
+        or_else = " (or TRITON_INTERPRET=1)" if family == "triton" else ""
+        return f"it needs tensors on an NVIDIA GPU{or_else}, not on {device}"
+    if gpu.capability < _OLDEST_CAPABILITY:
+        return f"it needs sm_80 or newer, and this GPU is {gpu.arch}"
+    return None
+
+
+def candidates(table: Sequence[Backend[P]], name: object) -> list[Backend[P]]:
+    """The rows that a `backend=` value stands for."""
+    if not isinstance(name, str):
+        raise TypeError(f"backend must be a string such as 'auto', got {name!r}")
+    rows = [row for row in table if name in (AUTO, row.name, family_of(row.name))]
+    if not rows:
+        known = dict.fromkeys([AUTO, *FAMILIES, *(row.name for row in table)])
+        raise ValueError(f"backend={name!r} is unknown; use one of {', '.join(known)}")
+    return rows
+
+
+def choose(table: Sequence[Backend[P]], name: str, problem: P) -> Backend[P]:
+    """Of the rows under `name` that serve the problem: the first preferred one, else the first."""
+    if name == AUTO and problem.gpu is None:
+        name = "torch"
+    serving, reasons = [], []
+    for row in candidates(table, name):
+        family = family_of(row.name)
+        reason = family_refusal(family, problem.device, problem.gpu, problem.dtypes)
+        if reason := reason or row.refusal(problem):
+            reasons.append(reason)
+        elif row.preferred(problem):
+            return row
+        else:
+            serving.append(row)
+    if serving:
+        return serving[0]
+    raise ValueError(
+        f"backend={name!r} cannot serve this input: {'; '.join(dict.fromkeys(reasons))}. "
+        "backend='auto' serves it"
+    )

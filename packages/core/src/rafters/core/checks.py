@@ -1,0 +1,49 @@
+"""Argument checks that several operators share. Each error names the argument and its value."""
+
+import numbers
+from typing import Any
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_LARGEST_FLOAT = 1.7976931348623157e308
+_FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+def check_tensor(name: str, value: object) -> None:
+    """A dense tensor of floats."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {value.dtype}")
+    if value.is_nested or value.layout != torch.strided:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
+
+
+def check_dtype(name: str, value: object) -> None:
+    if not isinstance(value, torch.dtype) or value not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be torch.{_FLOAT_NAMES}, got {value!r}")
+
+
+def checked_axis(name: str, value: Any, ndim: int) -> int:
+    """The axis, counted from the front. As in PyTorch, a scalar has one."""
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    axis, count = int(value), max(ndim, 1)
+    if not -count <= axis < count:
+        raise ValueError(
+            f"{name}={axis} is out of range for a tensor with {ndim} axes; "
+            f"use {-count} to {count - 1}"
+        )
+    return axis % count
+
+
+def checked_finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(
+        value, (numbers.Real, torch.SymFloat, torch.SymInt)
+    ):
+        raise TypeError(f"{name} must be a Python number, got {value!r}")
+    if not -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT:
+        raise ValueError(f"{name} must be finite, got {value!r}")
+    return float(value)

@@ -1,0 +1,124 @@
+"""CUDA C++ to cubin, through NVRTC. Needs no GPU.
+
+`cuda.core` is imported on first use: it takes a while, and it patches `rlcompleter`.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rafters.core.cache import cached
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+
+Setting = bool | int | torch.dtype
+
+_CUDA_TYPES = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "rafters::f16",
+    torch.bfloat16: "rafters::bf16",
+}
+
+_log = logging.getLogger("rafters")
+
+
+class CompileError(RuntimeError):
+    """NVRTC rejected a kernel. The message holds its log."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """One `extern "C"` kernel of a `.cu` file, with its compile-time settings.
+
+    The file sees each setting in the namespace `config`: a dtype as a type, the rest as constants.
+    It may include `<rafters/...>`, the `.cuh` files beside it, and the headers of `libraries`
+    (`"cudart"`, `"cccl"`), each of which defines a macro such as `RAFTERS_USES_CCCL`.
+    """
+
+    source: Path
+    kernel: str
+    arch: str
+    settings: tuple[tuple[str, Setting], ...]
+    libraries: tuple[str, ...] = ()
+
+    def cubin(self) -> bytes:
+        """The machine code, from the disk cache if it is there."""
+        import cuda.core
+        from cuda.core.utils import make_program_cache_key
+
+        code = "".join(f"#define RAFTERS_USES_{name.upper()}\n" for name in self.libraries)
+        code += f'{_prelude(dict(self.settings))}#line 1 "{self.source.name}"\n'
+        code += self.source.read_text(encoding="utf-8")
+        library_dirs = [_library_dir(name) for name in self.libraries]
+        own_dirs = [INCLUDE_DIR, self.source.parent]
+
+        def options(include_dirs: list[Path]) -> cuda.core.ProgramOptions:
+            return cuda.core.ProgramOptions(
+                name=self.source.name,
+                arch=self.arch,
+                std="c++20",
+                include_path=[str(folder) for folder in include_dirs],
+            )
+
+        def build() -> bytes:
+            _log.info("compiling %s for %s: %s", self.kernel, self.arch, dict(self.settings))
+            program = cuda.core.Program(code, "c++", options(own_dirs + library_dirs))
+            try:
+                return bytes(program.compile("cubin").code)
+            except Exception as error:  # cuda.core does not export its error classes
+                raise CompileError(f"{self.source} does not compile: {error}") from None
+
+        # Our headers enter the key by content, not by path, so checkouts share their entries.
+        key = make_program_cache_key(
+            code=code,
+            code_type="c++",
+            options=options(library_dirs),
+            target_type="cubin",
+            extra_digest=_headers_digest(own_dirs, library_dirs),
+        )
+        return cached(key, build)
+
+
+def _prelude(settings: Mapping[str, Setting]) -> str:
+    lines = ["#include <rafters/numeric.cuh>", "namespace config {"]
+    for name, value in settings.items():
+        if isinstance(value, torch.dtype):
+            lines.append(f"using {name} = {_CUDA_TYPES[value]};")
+        else:
+            lines.append(f"constexpr auto {name} = {str(value).lower()};")
+    return "\n".join([*lines, "}\n"])
+
+
+def missing_headers(libraries: tuple[str, ...]) -> str | None:
+    """What to install before a program that uses `libraries` can compile; None if nothing."""
+    try:
+        for name in libraries:
+            _library_dir(name)
+    except CompileError as error:
+        return str(error)
+    return None
+
+
+def _library_dir(name: str) -> Path:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    if (folder := find_nvidia_header_directory(name)) is None:
+        package = {"cudart": "nvidia-cuda-runtime"}.get(name, f"nvidia-cuda-{name}")
+        raise CompileError(f"the headers of {name} are missing: install {package}")
+    return Path(folder)
+
+
+def _headers_digest(own_dirs: list[Path], library_dirs: list[Path]) -> bytes:
+    """Covers all of our headers, and the header that holds each library's version."""
+    files = [file for folder in own_dirs for file in sorted(folder.rglob("*.cuh"))]
+    for folder in library_dirs:
+        files += [*folder.glob("cub/version.cuh"), *folder.glob("cuda_runtime_api.h")]
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.name.encode() + b"\0" + file.read_bytes())
+    return digest.digest()

@@ -1,0 +1,53 @@
+"""The facts about a GPU that tile choices rest on."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+WARP = 32
+MAX_BLOCKS = 2**31 - 1
+_REGISTERS_PER_SM = 65536
+_RESERVED_SHARED_BYTES = 1024  # the driver's share of each block, from sm_80
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Plain data, so that kernels can be planned and compiled for a GPU that is not there."""
+
+    index: int
+    capability: tuple[int, int]
+    sm_count: int
+    threads_per_sm: int
+    shared_bytes_per_sm: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def arch(self) -> str:
+        return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
+
+    def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks an SM holds at once. Exact for blocks of whole warpgroups."""
+        return min(
+            self.threads_per_sm // threads,
+            _REGISTERS_PER_SM // (threads * registers),
+            self.shared_bytes_per_sm // (shared_bytes + _RESERVED_SHARED_BYTES),
+        )
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    """The NVIDIA GPU behind a tensor's device; None for any other device."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(
+        index=device.index,
+        capability=(properties.major, properties.minor),
+        sm_count=properties.multi_processor_count,
+        threads_per_sm=properties.max_threads_per_multi_processor,
+        shared_bytes_per_sm=properties.shared_memory_per_multiprocessor,
+    )

@@ -1,0 +1,82 @@
+// Hopper's thread block clusters: barriers, and stores to another block's shared memory.
+#pragma once
+#include <rafters/memory.cuh>
+
+namespace rafters {
+
+// Of a one-dimensional launch.
+__device__ inline u32 cluster_index() {
+  u32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ inline u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ inline u32 cluster_size() {
+  u32 size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+// The two halves of a barrier over all threads of the cluster. It publishes `Mbarrier::init`,
+// and no other write.
+__device__ inline void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Where block `rank` keeps its own copy of a shared variable.
+__device__ inline u32 peer_address(const void* shared, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+// Lives in shared memory. A phase ends when its arrivals and its expected bytes are all in.
+struct Mbarrier {
+  u64 state;
+
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void wait(u32 phase_parity) {
+    u32 done;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+          " selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(phase_parity)
+          : "memory");
+    } while (!done);
+  }
+};
+
+// Writes block `rank`'s copy of `target`, and counts 8 bytes on its copy of `barrier`.
+__device__ inline void send_to_peer(u32 rank, u64* target, u64 value, Mbarrier* barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   peer_address(target, rank)),
+               "l"(value), "r"(peer_address(barrier, rank))
+               : "memory");
+}
+
+}  // namespace rafters

@@ -1,0 +1,116 @@
+// Moving packs between global memory, shared memory and registers.
+#pragma once
+#include <rafters/numeric.cuh>
+
+namespace rafters {
+
+__device__ inline u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// The same value, computed here and once. Otherwise the compiler repeats an address's arithmetic
+// under each predicated access, instead of adding constant offsets to one register.
+template <class T>
+__device__ T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ inline u32 pinned(u32 address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+// A kernel launched with `overlap` calls this before it touches global memory.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (config::PDL >= 1) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (config::PDL == 2) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// `source` is aligned to the pack's size.
+template <int N, class T>
+__device__ Pack<T, N> load(const T* source) {
+  Pack<T, N> pack;
+  u32* w = pack.words;
+  if constexpr (pack.BYTES == 16) {
+#define LD16(H) asm volatile("ld.global" H ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source))
+    if constexpr (config::LD == 0) LD16("");
+    if constexpr (config::LD == 1) LD16(".L1::no_allocate");
+    if constexpr (config::LD == 2) LD16(".cs");
+    if constexpr (config::LD == 3) LD16(".L1::no_allocate.L2::256B");
+  } else if constexpr (pack.BYTES == 8) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(source));
+  } else if constexpr (pack.BYTES == 4) {
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(source));
+  } else {
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(source));
+  }
+  return pack;
+}
+
+// Element by element: any alignment, any stride.
+template <int N, class T>
+__device__ Pack<T, N> gather(const T* source, i64 stride) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const u32 bits = load<1>(source + i * stride).words[0];
+    if constexpr (sizeof(T) == 4) {
+      pack.words[i] = bits;
+    } else {
+      pack.words[i / 2] = i % 2 ? __byte_perm(pack.words[i / 2], bits, 0x5410) : bits;
+    }
+  }
+  return pack;
+}
+
+// `target` is aligned to the pack's size.
+template <class T, int N>
+__device__ void store(T* target, const Pack<T, N>& pack) {
+  const u32* w = pack.words;
+  if constexpr (Pack<T, N>::BYTES == 16) {
+#define ST16(H) asm volatile("st.global" H ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]))
+    if constexpr (config::ST == 0) ST16("");
+    if constexpr (config::ST == 1) ST16(".cs");
+    if constexpr (config::ST == 2) ST16(".L1::no_allocate");
+  } else if constexpr (Pack<T, N>::BYTES == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]));
+  } else if constexpr (Pack<T, N>::BYTES == 4) {
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(target), "r"(w[0]));
+  } else {
+    asm volatile("st.global.u16 [%0], %1;" ::"l"(target), "r"(w[0]));
+  }
+}
+
+// Starts a copy to a shared `address` that takes no register. The same thread may read the pack
+// after `await_copies()`, with no barrier.
+template <int N, class T>
+__device__ void copy_async(u32 address, const T* source) {
+  constexpr int BYTES = Pack<T, N>::BYTES;
+  static_assert(BYTES >= 4, "cp.async moves 4, 8 or 16 bytes");
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source),
+                 "n"(BYTES)
+                 : "memory");
+  }
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One word that blocks pass to each other. It carries its whole message, so it needs no fence.
+__device__ inline void store_relaxed(u64* target, u64 value) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
+__device__ inline u64 load_relaxed(const u64* source) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
+}
+
+}  // namespace rafters

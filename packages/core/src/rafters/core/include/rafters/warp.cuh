@@ -1,0 +1,39 @@
+// Reductions over aligned groups of LANES lanes. All 32 lanes call them; each gets its group's
+// result, with the same bits.
+#pragma once
+#include <rafters/numeric.cuh>
+
+namespace rafters {
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+__device__ inline int lane_index() { return threadIdx.x % WARP; }
+__device__ inline int warp_index() { return threadIdx.x / WARP; }
+__device__ inline int warp_count() { return blockDim.x / WARP; }
+
+template <int LANES = WARP>
+__device__ float warp_sum(float value) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
+// `value` must not be NaN.
+template <int LANES = WARP>
+__device__ float warp_max(float value) {
+  if constexpr (LANES == WARP) {
+    // With the magnitude of negative floats inverted, floats order as integers do, and one
+    // redux instruction replaces five shuffles.
+    const auto flip = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
+    return __int_as_float(flip(__reduce_max_sync(ALL_LANES, flip(__float_as_int(value)))));
+  } else {
+#pragma unroll
+    for (int step = LANES / 2; step > 0; step /= 2) {
+      value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, step));
+    }
+    return value;
+  }
+}
+
+}  // namespace rafters

@@ -1,0 +1,18 @@
+"""Integer arithmetic for tile and grid sizes."""
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def next_power_of_two(value: int) -> int:
+    """The smallest power of two that is at least `value`, and at least 1."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
