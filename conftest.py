@@ -1,0 +1,56 @@
+"""One set of tests for machines with and without a GPU."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+NO_GPU = "needs an NVIDIA GPU"
+LARGE_BYTES = 40 << 30
+
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+        elif item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))  # one at a time
+            if torch.cuda.get_device_properties().total_memory < LARGE_BYTES:
+                item.add_marker(pytest.mark.skip(reason="needs 40 GiB of GPU memory"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum(NO_GPU in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"{count} GPU tests were skipped: this machine has no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_free(request):
+    """Each test gets its own random data, the same in every run."""
+    torch.manual_seed(int.from_bytes(request.node.nodeid.encode()) % (2**61 - 1))
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def poisoned():
+    """Fills every new tensor with NaN, so that an element that no kernel wrote shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

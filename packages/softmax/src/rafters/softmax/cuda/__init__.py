@@ -1,0 +1,1 @@
+"""The CUDA kernels. Each `NAME.cu` has its launcher in `NAME.py`."""

@@ -1,0 +1,12 @@
+// Softmax of short rows. A row lives in the registers of one warp, or of a part of it, so the
+// threads exchange by shuffles alone. One read, one write; bound by memory.
+#include "math.cuh"
+
+extern "C" __global__ __maxnreg__(REGISTERS) void softmax_warp(Tensors tensors, Arguments args) {
+  const u64 row = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
+  // Lanes past the last row hold no column, but stay for the shuffles.
+  const Share share(tensors, Row(args, row), row < args.rows ? args.width : 0, threadIdx.x % LANES);
+  await_previous_kernel();
+  Work work(args.scale, share.load());
+  work.write(share, work.reduce());
+}

@@ -1,0 +1,82 @@
+"""Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+
+from rafters.core.backend import Backend, Plan
+from rafters.core.device import MAX_BLOCKS
+from rafters.softmax import reference
+from rafters.softmax.cuda import block, cluster, columns, grid, online, three_pass, warp
+from rafters.softmax.problem import Problem
+from rafters.softmax.triton import tiles
+
+Planner = Callable[[Problem], Plan]
+Refusal = Callable[[Problem], str | None]
+
+
+def _kernel(
+    name: str,
+    plan: Planner,
+    *refusals: Refusal,
+    preferred: Callable[[Problem], bool] = lambda _: True,
+) -> Backend[Problem]:
+    """A row of the table. Its launcher never sees an empty problem."""
+
+    def refusal(problem: Problem) -> str | None:
+        return None if problem.empty else next(filter(None, (r(problem) for r in refusals)), None)
+
+    return Backend(
+        name,
+        lambda problem: _torch(problem) if problem.empty else plan(problem),
+        refusal,
+        lambda problem: problem.empty or preferred(problem),
+    )
+
+
+def _torch(problem: Problem) -> Plan:
+    return partial(
+        reference.backward if problem.backward else reference.forward,
+        dim=problem.dim,
+        scale=problem.scale,
+        dtype=problem.output.dtype,
+        log=problem.log,
+    )
+
+
+def _triton(name: str) -> Planner:
+    """Imports Triton only when a Triton kernel is chosen."""
+    return lambda problem: importlib.import_module(f"rafters.softmax.triton.{name}").plan(problem)
+
+
+def _block_per_row(problem: Problem) -> str | None:
+    if problem.rows.count > MAX_BLOCKS // 16:
+        return f"it takes up to {MAX_BLOCKS // 16} rows, not {problem.rows.count}"
+    return None
+
+
+def _inner_axis(problem: Problem) -> bool:
+    return problem.output.column_stride > 1
+
+
+_BOTH_WAYS = (
+    _kernel("cuda.columns", columns.plan, preferred=_inner_axis),
+    _kernel("cuda.warp", warp.plan, warp.refusal),
+    _kernel("cuda.block", block.plan, _block_per_row, block.refusal),
+    _kernel("cuda.cluster", cluster.plan, _block_per_row, cluster.refusal),
+    _kernel("cuda.grid", grid.plan, _block_per_row, grid.refusal),
+    _kernel("cuda.online", online.plan, _block_per_row),
+    _kernel("triton.fused", _triton("fused"), tiles.fused_refusal),
+    _kernel("triton.online", _triton("online"), _block_per_row),
+)
+_FOR_STUDY = (
+    _kernel("triton.three_pass", _triton("three_pass"), _block_per_row),
+    *(
+        _kernel(f"cuda.three_pass_{name}", variant.plan, _block_per_row, variant.refusal)
+        for name, variant in three_pass.VARIANTS.items()
+    ),
+)
+_TORCH = Backend("torch", _torch)
+
+FORWARD = (*_BOTH_WAYS, *_FOR_STUDY, _TORCH)
+BACKWARD = (*_BOTH_WAYS, _TORCH)

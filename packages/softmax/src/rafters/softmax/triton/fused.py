@@ -1,0 +1,45 @@
+"""Softmax with each row in one tile: one read, one write; bound by memory."""
+
+import triton
+import triton.language as tl
+
+from rafters.core.plan import KernelPlan
+from rafters.softmax.problem import Problem
+from rafters.softmax.triton import common, tiles
+
+
+@triton.jit
+def softmax_fused(
+    x_ptr, y_ptr, count, width, sizes, x_strides, y_strides, scale,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
+    LOG: tl.constexpr, SIGN: tl.constexpr, EXTREME: tl.constexpr,
+):  # fmt: skip
+    rows, columns = common.tile_rows(ROWS), tl.arange(0, COLUMNS)
+    mask = common.tile_mask(rows, columns, count, width, PACK)
+    x = common.load_logits(
+        common.addresses(x_ptr, rows, columns, sizes, x_strides, PACK), mask, SIGN
+    )
+    gaps = common.gap(x, common.row_max(x), scale, EXTREME)
+    y = common.normalise(gaps, common.row_sum(tl.exp(gaps)), LOG)
+    tl.store(common.addresses(y_ptr, rows, columns, sizes, y_strides, PACK), y, mask)
+
+
+@triton.jit
+def softmax_fused_backward(
+    grad_ptr, y_ptr, dx_ptr, count, width, sizes, grad_strides, y_strides, dx_strides, scale,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
+    LOG: tl.constexpr, EXTREME: tl.constexpr,
+):  # fmt: skip
+    rows, columns = common.tile_rows(ROWS), tl.arange(0, COLUMNS)
+    mask = common.tile_mask(rows, columns, count, width, PACK)
+    grad = common.load_or_zero(
+        common.addresses(grad_ptr, rows, columns, sizes, grad_strides, PACK), mask
+    )
+    y = common.load_or_zero(common.addresses(y_ptr, rows, columns, sizes, y_strides, PACK), mask)
+    total = common.row_sum(common.gradient_terms(grad, y, LOG))
+    dx = common.gradient(grad, y, total, scale, LOG, EXTREME)
+    tl.store(common.addresses(dx_ptr, rows, columns, sizes, dx_strides, PACK), dx, mask)
+
+
+def plan(problem: Problem) -> KernelPlan:
+    return tiles.fused_plan(problem, softmax_fused_backward if problem.backward else softmax_fused)

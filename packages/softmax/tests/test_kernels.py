@@ -1,0 +1,135 @@
+"""Each kernel against float64, over widths, dtypes, layouts and scales."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness import DEVICE, DTYPES, on_backend
+from softmax_checks import BACKWARD, FORWARD, check_backward, check_forward, served
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+WIDTHS = [
+    1,  # no reduction at all
+    7,  # less than a pack
+    32,  # several rows to a warp
+    197,  # ragged: each row has another head and tail
+    256,
+    4099,  # several warps, the last nearly empty
+    8192,
+    50_257,  # GPT-2's vocabulary
+]
+if DEVICE == "cuda":
+    WIDTHS += [131_072, (1 << 19) - 3, 3_000_001]  # fill a cluster; many blocks; many chunks
+
+KERNELS = [
+    *(on_backend(p.values[0], check_forward) for p in FORWARD),
+    *(on_backend(p.values[0], check_backward) for p in BACKWARD),
+]
+each_kernel = pytest.mark.parametrize(("backend", "check"), KERNELS)
+
+
+def normal(*shape, dtype=torch.float32):
+    return (3 * torch.randn(shape, device=DEVICE)).to(dtype)
+
+
+def wide(backend):
+    """A ragged width at which the kernel's threads, warps and blocks all have to cooperate."""
+    return served(backend, [251, 5003, 20_011 if DEVICE == "cuda" else 9001])[-1]
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("log", [False, True], ids=["softmax", "log_softmax"])
+def test_widths(backend, check, dtype, log):
+    for width in served(backend, WIDTHS):
+        check(
+            backend,
+            normal(9 if width < 5000 or DEVICE == "cuda" else 2, width, dtype=dtype),
+            log=log,
+        )
+
+
+@pytest.mark.gpu
+@each_kernel
+def test_more_rows_than_the_gpu_holds_at_once(backend, check):
+    check(backend, normal(70_001, 33))
+    check(backend, normal(1201, wide(backend), dtype=torch.bfloat16))
+
+
+LAYOUTS = {
+    "offset": lambda w, t: normal(3 * w + 1, dtype=t)[1:].view(3, w),
+    "column slice": lambda w, t: normal(3, w + 6, dtype=t)[:, 1 : w - 2],
+    "aligned slice": lambda w, t: normal(3, w // 8 * 8 + 16, dtype=t)[:, 8:-8],
+    "every other column": lambda w, t: normal(3, 2 * w, dtype=t)[:, ::2],
+    "transposed": lambda w, t: normal(w, 3, dtype=t).T,
+    "broadcast rows": lambda w, t: normal(1, w, dtype=t).expand(3, w),
+    "three batch axes": lambda w, t: normal(2, 2, 2, w, dtype=t).permute(2, 1, 0, 3),
+}
+
+
+@each_kernel
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(backend, check, layout):
+    check(backend, LAYOUTS[layout](wide(backend), torch.bfloat16))
+    check(backend, LAYOUTS[layout](wide(backend), torch.float32), log=True)
+
+
+@each_kernel
+def test_any_axis(backend, check):
+    x = normal(3, 37, 5)
+    for dim in (0, 1, -3):
+        check(backend, x, dim)
+    check(backend, normal(wide(backend), 3, dtype=torch.float16), 0)
+
+
+@each_kernel
+@pytest.mark.parametrize("scale", [0.125, -1.7, 0.0, 1e-30, -1e25])
+def test_scales(backend, check, scale):
+    check(backend, normal(3, wide(backend)), scale=scale)
+    check(backend, normal(3, 64, dtype=torch.bfloat16), scale=scale, log=True)
+
+
+@each_kernel
+def test_result_dtypes(backend, check):
+    for source, target in itertools.permutations(DTYPES, 2):
+        check(backend, normal(3, wide(backend), dtype=source), dtype=target)
+
+
+@each_kernel
+def test_scalars_and_empty_tensors(backend, check):
+    for shape in [(), (0,), (0, 5), (5, 0), (2, 0, 3)]:
+        check(backend, normal(*shape))
+
+
+@each_kernel
+def test_repeats_bit_for_bit(backend, check):
+    def result():
+        torch.manual_seed(0)
+        return check(backend, normal(300 if DEVICE == "cuda" else 2, wide(backend)))
+
+    assert torch.equal(result(), result())
+
+
+@st.composite
+def strided_tensors(draw):
+    longest = draw(st.sampled_from([9, 300, 40_000 if DEVICE == "cuda" else 1000]))
+    sizes = [draw(st.integers(1, longest)), *draw(st.lists(st.integers(1, 5), max_size=3))]
+    steps = [draw(st.sampled_from([1, 1, 2])) for _ in sizes]
+    starts = [draw(st.sampled_from([0, 0, 1, 4])) for _ in sizes]
+    extents = [a + n * s for a, n, s in zip(starts, sizes, steps, strict=True)]
+    base = normal(*reversed(extents), dtype=draw(st.sampled_from(DTYPES)))
+    x = base[tuple(slice(a, None, s) for a, s in zip(starts[::-1], steps[::-1], strict=True))]
+    order = draw(st.permutations(range(x.ndim)))
+    return x.permute(order), order.index(x.ndim - 1)
+
+
+@pytest.mark.parametrize("backend", [on_backend("cuda"), on_backend("triton")])
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@settings(max_examples=25)
+@given(tensor_and_dim=strided_tensors(), log=st.booleans())
+def test_random_shapes_and_strides(backend, check, tensor_and_dim, log):
+    check(backend, *tensor_and_dim, log=log)

@@ -1,0 +1,62 @@
+"""What the tests of all packages share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rafters.bench.accuracy import relative_error, tolerance
+from rafters.core.device import Gpu
+
+ROOT = Path(__file__).parents[2]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+H100 = Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233472)
+A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167936)
+
+
+def on_backend(name, *more):
+    """A test parameter that skips where the backend cannot run."""
+    marks = [pytest.mark.gpu] if name.startswith("cuda") else []
+    if name == "cuda.cluster" and DEVICE == "cuda":
+        is_hopper = torch.cuda.get_device_capability() == (9, 0)
+        marks.append(pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU"))
+    return pytest.param(name, *more, marks=marks)
+
+
+def assert_accurate(result, oracle, torch_result, *, gradient=False):
+    """The accuracy that every operator promises. `torch_result` is the "torch" backend's."""
+    assert (result.shape, result.dtype) == (oracle.shape, torch_result.dtype)
+    bound = tolerance(relative_error(torch_result, oracle), result.dtype, gradient=gradient)
+    assert bound < 0.1, "the torch backend is wrong"
+    error = relative_error(result, oracle)
+    assert error <= bound, f"error {error:.3g} > {bound:.3g} at shape {tuple(result.shape)}"
+
+
+def child_environment(**changes):
+    """For a process that runs this checkout. A variable set to None is removed."""
+    paths = [*ROOT.glob("packages/*/src"), Path(__file__).parent, os.environ.get("PYTHONPATH")]
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(str(p) for p in paths if p), **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, cwd=None, **environment):
+    """The output of a command that must succeed."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env=child_environment(**environment),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def run_python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
