@@ -1,1 +1,1 @@
-"""Workloads, baselines, the timer and the `rafters` command. Importing this does not import torch."""
+"""Workloads, baselines, timers and the `rafters` command. Importing this does not import torch."""

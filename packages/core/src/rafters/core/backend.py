@@ -51,13 +51,11 @@ def family_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def family_refusal(
-    family: str, device: torch.device, gpu: Gpu | None, dtypes: Sequence[torch.dtype] = ()
-) -> str | None:
-    """Why no kernel of a family can run on this device with these dtypes."""
+def _family_refusal(family: str, problem: Problem) -> str | None:
+    device, gpu = problem.device, problem.gpu
     if family == "torch":
         return None
-    for dtype in dtypes:
+    for dtype in problem.dtypes:
         if dtype not in KERNEL_DTYPES:
             return f"it takes float32, float16 and bfloat16, not {dtype}"
     if family == "triton":
@@ -71,6 +69,11 @@ def family_refusal(
     if gpu.capability < _OLDEST_CAPABILITY:
         return f"it needs sm_80 or newer, and this GPU is {gpu.arch}"
     return None
+
+
+def refusal(row: Backend[P], problem: P) -> str | None:
+    """Why a row cannot serve a problem; None if it can."""
+    return _family_refusal(family_of(row.name), problem) or row.refusal(problem)
 
 
 def candidates(table: Sequence[Backend[P]], name: object) -> list[Backend[P]]:
@@ -90,9 +93,7 @@ def choose(table: Sequence[Backend[P]], name: str, problem: P) -> Backend[P]:
         name = "torch"
     serving, reasons = [], []
     for row in candidates(table, name):
-        family = family_of(row.name)
-        reason = family_refusal(family, problem.device, problem.gpu, problem.dtypes)
-        if reason := reason or row.refusal(problem):
+        if reason := refusal(row, problem):
             reasons.append(reason)
         elif row.preferred(problem):
             return row

@@ -32,7 +32,7 @@ class View:
 class Rows:
     width: int
     batch_sizes: tuple[int, ...]
-    """Innermost first. There is at least one, and neighbours are merged wherever all views allow."""
+    """Innermost first. There is at least one; neighbours are merged wherever all views allow."""
     views: tuple[View, ...]
 
     @property

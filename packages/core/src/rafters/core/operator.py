@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_compiling
 
 import rafters
-from rafters.core.backend import AUTO, Backend, P, Plan, candidates, choose
+from rafters.core.backend import AUTO, Backend, P, Plan, candidates, choose, refusal
 from rafters.core.torch_private import is_intercepted, is_transformed
 
 MAX_PLANS = 1024
@@ -80,6 +80,11 @@ class Operator(Generic[P]):
         """The row of the table that serves a call, and the problem it is given."""
         problem = self._describe(*tensors, *self._checked(tensors, options, backend))
         return choose(self.table, backend, problem), problem
+
+    def refusals(self, tensors: Tensors, options: Options) -> dict[str, str | None]:
+        """For each full name, why it cannot serve a call; None if it can."""
+        problem = self._describe(*tensors, *self._check(*tensors, *options))
+        return {row.name: refusal(row, problem) for row in self.table}
 
     def _checked(self, tensors: Tensors, options: Options, backend: str) -> Options:
         if not isinstance(backend, str) or backend != AUTO:

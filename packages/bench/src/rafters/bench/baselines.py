@@ -1,0 +1,53 @@
+"""What ours is compared with. Every library but torch is optional."""
+
+import functools
+import importlib
+from dataclasses import dataclass
+
+import torch
+
+from rafters.bench.timer import Call
+
+
+@dataclass(frozen=True)
+class Baseline:
+    distribution: str
+    modules: tuple[str, ...]
+
+
+BASELINES = {
+    "torch": Baseline("torch", ()),
+    "torch.compile": Baseline("triton", ("triton",)),
+    "liger": Baseline("liger-kernel", ("liger_kernel.ops",)),
+    "liger cutedsl": Baseline("liger-kernel", ("liger_kernel.functional", "cutlass")),
+    "quack": Baseline("quack-kernels", ("quack",)),
+}
+
+# Each reads and writes its first input's size. Which is faster depends on that size.
+CEILING_CALLS: dict[str, Call] = {
+    "copy": lambda first, *_: first.clone(),
+    "copy kernel": lambda first, *_: first.neg(),
+}
+
+
+@functools.cache
+def why_missing(name: str) -> str | None:
+    """Why a baseline cannot be imported; None if it can."""
+    baseline = BASELINES[name]
+    try:
+        for module in baseline.modules:
+            importlib.import_module(module)
+    except Exception as error:  # a library built for another torch raises anything
+        return f"{summary(error)} (it comes with {baseline.distribution})"
+    return None
+
+
+def compiled(function: Call) -> Call:
+    """`torch.compile` at its best: for one shape, with its tiles tuned."""
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs")
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"

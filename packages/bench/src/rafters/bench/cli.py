@@ -1,0 +1,141 @@
+"""The `rafters` command. Each subcommand imports what it needs, so `report` never loads torch."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rafters.bench import results, suites, tables
+
+app = typer.Typer(
+    help="GPU kernels for PyTorch: see what is usable here, and measure it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+PlotFolder = Annotated[
+    Path | None, typer.Option("--plot", metavar="DIR", help="Write SVG plots to this folder.")
+]
+_QUICK_SAMPLES = 5
+_PIPE_WIDTH = 120
+
+
+@app.command()
+def info() -> None:
+    """Show the GPU, versions, the cache folder, and which backends and baselines are usable."""
+    from rafters.bench import info
+
+    for table in info.tables():
+        _console().print(table.to_rich())
+
+
+@app.command()
+def bench(
+    suite: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of: {', '.join(suites.SUITES)}. Default: all.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer workloads and samples.")] = False,
+    containing: Annotated[
+        str, typer.Option("--filter", metavar="TEXT", help="Only workloads whose name holds this.")
+    ] = "",
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run here.")] = None,
+    plot: PlotFolder = None,
+) -> None:
+    """Check and time our kernels and the baselines. Exits with 1 if one of ours is wrong."""
+    from rafters.bench import environment, runner
+
+    device = environment.default_device()
+    try:
+        chosen = suites.select(suite or (), device, quick=quick, containing=containing)
+    except ValueError as error:
+        _fail(str(error))
+    if not chosen:
+        offered = suites.select(suite or (), device, quick=quick)
+        names = "\n  ".join(s.name_of(w) for s in offered for w in s.workloads)
+        _fail(f"--filter {containing!r} matches none of these workloads:\n  {names}")
+    if json:
+        if json.is_dir():
+            _fail(f"--json {json} is a folder; name a file")
+        _require_writable(json.parent)
+    if plot:
+        _require_writable(plot)
+    if device == "cpu":
+        _console().print("No NVIDIA GPU found: timing the PyTorch backend on small CPU shapes.")
+
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}"),
+    )
+    # A thread that redraws the bar would take the GIL from the loops that are being timed.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
+        task = progress.add_task("", total=sum(len(s.workloads) for s in chosen), completed=-1)
+        run = runner.measure(
+            chosen,
+            _QUICK_SAMPLES if quick else runner.SAMPLES,
+            lambda name: progress.update(task, advance=1, description=name, refresh=True),
+        )
+        progress.update(task, advance=1, description="done")
+    if json:
+        results.save(run, json)
+    _show(run, plot)
+    if faults := run.faults():
+        _fail("\n".join(faults), code=1)
+
+
+@app.command()
+def report(
+    file: Annotated[Path, typer.Argument(help="A run saved by `rafters bench --json`.")],
+    plot: PlotFolder = None,
+) -> None:
+    """Show the tables and plots of a saved run. Needs no GPU."""
+    try:
+        run = results.load(file)
+    except results.ResultFileError as error:
+        _fail(str(error))
+    if plot:
+        _require_writable(plot)
+    _show(run, plot)
+
+
+def _show(run: results.Run, plot: Path | None) -> None:
+    console = _console()
+    console.print(f"{run.device}, {run.created}")
+    console.print(", ".join(f"{name} {version}" for name, version in run.versions.items()), "\n")
+    for series in run.series:
+        for table in (tables.detailed(series), tables.eager(series)):
+            if table.rows:
+                console.print(table.to_rich())
+        for line in tables.remarks(series):
+            console.print(line)
+        console.print()
+    console.print("ceiling: share of the copy rate. vs best: speedup over the fastest baseline.")
+    if plot:
+        from rafters.bench.plots import save_plots
+
+        for path in save_plots(run, plot):
+            console.print(f"wrote {path}")
+
+
+def _require_writable(folder: Path) -> None:
+    """Before a long run, not after it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _fail(f"cannot write to the folder {folder}: {error.strerror}")
+
+
+def _console() -> Console:
+    width = None if Console().is_terminal else _PIPE_WIDTH
+    return Console(markup=False, highlight=False, width=width)
+
+
+def _fail(message: str, code: int = 2) -> NoReturn:
+    typer.echo(f"rafters: {message}", err=True)
+    raise typer.Exit(code)

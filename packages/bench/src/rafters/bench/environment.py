@@ -1,0 +1,48 @@
+"""What a figure depends on besides its workload: the device, the libraries, the sources."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+import rafters
+from rafters.bench.baselines import BASELINES
+
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() and torch.version.cuda else "cpu"
+
+
+def device_name() -> str:
+    if default_device() == "cuda":
+        return torch.cuda.get_device_name()
+    return f"CPU ({platform.machine()})"
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("rafters", "cuda-core", *(b.distribution for b in BASELINES.values())):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.setdefault(name, importlib.metadata.version(name))
+    return found
+
+
+def source_hash(folders: Iterable[str | Path] = rafters.__path__) -> str:
+    """Of the measured code: every package but this one. The same in a checkout and in a wheel."""
+    files = {
+        file.relative_to(folder).as_posix(): file
+        for folder in folders
+        for file in Path(folder).rglob("*")
+        if file.suffix in _SOURCE_SUFFIXES
+    }
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        if not name.startswith("bench/"):
+            digest.update(name.encode() + b"\0" + files[name].read_bytes() + b"\0")
+    return digest.hexdigest()

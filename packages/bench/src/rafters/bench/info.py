@@ -1,0 +1,29 @@
+"""What `rafters info` prints."""
+
+import torch
+
+from rafters.bench import environment
+from rafters.bench.baselines import BASELINES, why_missing
+from rafters.bench.tables import Table
+from rafters.core import cache_dir
+from rafters.core.device import gpu_of
+from rafters.softmax.ops import SOFTMAX
+
+
+def tables() -> list[Table]:
+    probe = torch.empty(2, 8, device=environment.default_device())
+    facts = {"device": environment.device_name()}
+    if gpu := gpu_of(probe.device):
+        facts["device"] += f" ({gpu.arch}, {gpu.sm_count} SMs)"
+    facts |= {**environment.versions(), "kernel cache": str(cache_dir())}
+
+    backends = [
+        ["softmax", name, reason or "usable"]
+        for name, reason in SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)).items()
+    ]
+    baselines = [[name, why_missing(name) or "usable"] for name in BASELINES]
+    return [
+        Table("Environment", ["item", "value"], [list(fact) for fact in facts.items()], 2),
+        Table("Backends", ["operator", "backend", "state"], backends, 3),
+        Table("Baselines", ["baseline", "state"], baselines, 2),
+    ]

@@ -1,0 +1,81 @@
+"""The inputs, the oracle and each implementation's call for one softmax workload."""
+
+import importlib
+from collections.abc import Sequence
+
+import torch
+
+from rafters.bench.baselines import compiled
+from rafters.bench.timer import Call, Inputs
+from rafters.bench.workload import backend_of, is_ours
+from rafters.softmax import log_softmax, ops, softmax
+
+
+class Job:
+    def __init__(
+        self,
+        generator: torch.Generator,
+        shape: Sequence[int],
+        dtype: str,
+        dim: int,
+        log: bool,
+        backward: bool,
+    ) -> None:
+        if log and backward:
+            raise ValueError("the suite has no backward of log_softmax")
+        self._dim, self._log, self._dtype = dim, log, getattr(torch, dtype)
+        self.is_gradient = backward
+
+        def normal() -> torch.Tensor:
+            return torch.randn(
+                shape, generator=generator, device=generator.device, dtype=self._dtype
+            )
+
+        self.inputs: Inputs = (normal(), normal().softmax(dim)) if backward else (normal(),)
+
+    def oracle(self) -> torch.Tensor:
+        return self._torch()(*(x.double() for x in self.inputs))
+
+    def kernel(self, backend: str) -> str:
+        forward = ops.LOG_SOFTMAX if self._log else ops.SOFTMAX
+        operator = ops.SOFTMAX_BACKWARD if self.is_gradient else forward
+        return operator.select(self.inputs, (self._dim, 1.0, self._dtype), backend)[0].name
+
+    def call(self, implementation: str) -> Call:
+        if is_ours(implementation):
+            return self._ours(backend_of(implementation))
+        if implementation == "torch":
+            return self._torch()
+        if implementation == "torch.compile":
+            return compiled(self._torch())
+        return {"liger": self._liger, "liger cutedsl": self._liger_cutedsl, "quack": self._quack}[
+            implementation
+        ]()
+
+    def _torch(self) -> Call:
+        dim, function = self._dim, torch.log_softmax if self._log else torch.softmax
+        if self.is_gradient:
+            return lambda grad, y: torch.ops.aten._softmax_backward_data(grad, y, dim, y.dtype)
+        return lambda x: function(x, dim)
+
+    def _ours(self, backend: str) -> Call:
+        dim, function = self._dim, log_softmax if self._log else softmax
+        if self.is_gradient:
+            return lambda grad, y: ops.SOFTMAX_BACKWARD((grad, y), (dim, 1.0, y.dtype), backend)
+        return lambda x: function(x, dim, backend=backend)
+
+    def _liger(self) -> Call:
+        liger = importlib.import_module("liger_kernel.ops.softmax")
+        if self.is_gradient:
+            _, *configuration = liger._softmax_forward(self.inputs[1])
+            return lambda grad, y: liger._softmax_backward(grad, y, *configuration)
+        return lambda x: liger._softmax_forward(x)[0]
+
+    def _liger_cutedsl(self) -> Call:
+        liger = importlib.import_module("liger_kernel.functional")
+        return lambda x: liger.softmax(x, impl="nvidia-cutedsl")
+
+    def _quack(self) -> Call:
+        quack = importlib.import_module("quack.softmax")
+        call: Call = quack.softmax_bwd if self.is_gradient else quack.softmax_fwd
+        return call

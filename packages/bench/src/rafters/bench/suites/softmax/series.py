@@ -1,0 +1,113 @@
+"""The shapes that softmax is measured on."""
+
+from math import prod
+
+from rafters.bench.workload import CEILINGS, OURS, Series, Workload
+
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_F32, _BF16 = "float32", "bfloat16"
+
+_TORCH = (OURS, "torch", "torch.compile", *CEILINGS)
+_ALL = (OURS, "torch", "torch.compile", "liger", "liger cutedsl", "quack", *CEILINGS)
+_LADDER = (
+    *(f"cuda.three_pass_{name}" for name in ("tree", "shuffle", "cub", "warp", "vector")),
+    *(f"triton.{name}" for name in ("three_pass", "online", "fused")),
+    *(f"cuda.{name}" for name in ("online", "warp", "block", "cluster", "grid")),
+)
+
+
+def _workload(
+    shape: tuple[int, ...],
+    dtype: str,
+    *,
+    dim: int = -1,
+    log: bool = False,
+    backward: bool = False,
+    quick: bool = False,
+    eager: bool = False,
+) -> Workload:
+    words = ["x".join(map(str, shape)), dtype, "log" * log, f"dim{dim}" * (dim != -1)]
+    return Workload(
+        label="-".join(filter(None, words)),
+        parameters={
+            "shape": list(shape),
+            "dtype": dtype,
+            "dim": dim,
+            "log": log,
+            "backward": backward,
+        },
+        bytes=(3 if backward else 2) * prod(shape) * _ITEM_BYTES[dtype],
+        flops=(4 if backward else 5) * prod(shape),
+        x=shape[dim],
+        quick=quick,
+        eager=eager,
+    )
+
+
+SERIES = (
+    Series(
+        "softmax",
+        "widths",
+        "Softmax of 128 float32 rows",
+        _ALL,
+        tuple(_workload((128, 2**p), _F32, quick=p % 4 == 2) for p in range(10, 21)),
+        x_label="width",
+    ),
+    Series(
+        "softmax",
+        "models",
+        "Softmax at the shapes of models",
+        _ALL,
+        (
+            _workload((1024, 1024), _F32, quick=True, eager=True),
+            _workload((1, 151_936), _F32, quick=True, eager=True),  # sampling one token
+            _workload((64, 151_936), _BF16),
+            _workload((4096, 131_072), _BF16),  # the logits of a training batch
+            _workload((4096, 50_257), _BF16, quick=True),  # GPT-2's: no row is aligned
+            _workload((65_536, 4096), _BF16),  # attention scores
+            _workload((302_592, 197), _BF16),  # a ViT's: 128 images x 12 heads x 197 tokens
+            _workload((262_144, 64), _F32),  # a router of experts
+        ),
+    ),
+    Series(
+        "softmax",
+        "backward",
+        "Softmax backward",
+        (OURS, "torch", "torch.compile", "liger", "quack", *CEILINGS),
+        (
+            _workload((1024, 1024), _F32, backward=True, quick=True),
+            _workload((4096, 131_072), _BF16, backward=True),
+            _workload((4096, 50_257), _BF16, backward=True, quick=True),
+            _workload((65_536, 4096), _BF16, backward=True),
+        ),
+    ),
+    Series(
+        "softmax",
+        "variants",
+        "log_softmax, and softmax over an inner axis",
+        _TORCH,
+        (
+            _workload((4096, 131_072), _BF16, log=True),
+            _workload((4096, 50_257), _BF16, log=True),
+            _workload((16, 21, 512, 512), _F32, dim=1),  # the classes of a segmentation
+            _workload((64, 1024, 1024), _BF16, dim=1),
+        ),
+    ),
+    Series(
+        "softmax",
+        "ladder",
+        "Every softmax kernel, on 256 MiB of float32",
+        (*(f"{OURS}:{name}" for name in _LADDER), "torch", *CEILINGS),
+        tuple(_workload((2 ** (26 - p), 2**p), _F32) for p in range(6, 21, 2)),
+        x_label="width",
+    ),
+    Series(
+        "softmax",
+        "cpu",
+        "Softmax on the CPU, through the torch backend",
+        (OURS, "torch", *CEILINGS),
+        tuple(_workload((128, 2**p), _F32, quick=True) for p in (8, 10, 12)),
+        x_label="width",
+        device="cpu",
+    ),
+)

@@ -1,0 +1,146 @@
+"""A run's tables, for the terminal and for Markdown."""
+
+from dataclasses import dataclass
+
+from rich import box
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from rafters.bench.results import Case, Measurement, SeriesResult
+from rafters.bench.workload import CEILINGS, OURS, is_baseline, short_name
+
+WARM_NOTE = "* The data stays in cache from call to call."
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` columns are aligned left, the others right."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1
+
+    def to_rich(self) -> RichTable:
+        table = RichTable(title=Text(self.title), box=box.SIMPLE_HEAD, collapse_padding=True)
+        for i, name in enumerate(self.header):
+            justify_left = i < self.text_columns
+            table.add_column(name, justify="left" if justify_left else "right", overflow="fold")
+        for row in self.rows:
+            table.add_row(*map(Text, row))
+        return table
+
+    def to_markdown(self) -> str:
+        rule = ["---" if i < self.text_columns else "--:" for i in range(len(self.header))]
+        return "\n".join(f"| {' | '.join(row)} |" for row in [self.header, rule, *self.rows])
+
+
+def detailed(series: SeriesResult) -> Table:
+    """A row for each implementation of each workload."""
+    rows = []
+    for case in series.cases:
+        shown = [m for m in case.measurements if m.implementation not in CEILINGS]
+        shown = [m for m in shown if m.status != "missing"] + [m for m in [case.ceiling] if m]
+        for i, m in enumerate(shown):
+            is_rival = m.implementation not in CEILINGS
+            rows.append(
+                [
+                    "" if i else _label(case),
+                    _name(m),
+                    _time(m),
+                    _number(series.in_unit(m.rate) or None, ",.0f" if m.rate > 1e11 else ".1f"),
+                    _number(case.share(m), ".0%"),
+                    _number(case.speedup(m) if is_rival else None, ".2f", "x"),
+                    _number(m.error, ".0e"),
+                ]
+            )
+    header = ["workload", "implementation", "us", series.unit, "ceiling", "vs best", "error"]
+    return Table(series.title, header, rows, text_columns=2)
+
+
+def overview(series: SeriesResult) -> Table:
+    """A row for each workload: everyone's microseconds, then how "auto" compares."""
+    baselines = [name for name in series.implementations if is_baseline(name)]
+    rows = []
+    for case in series.cases:
+        if ours := case.of(OURS):
+            rows.append(
+                [
+                    _label(case),
+                    ours.detail if ours.samples else "",
+                    *(_time(m) for m in [ours, *map(case.of, baselines)]),
+                    _number(case.share(ours), ".0%"),
+                    _number(case.speedup(ours), ".2f", "x"),
+                ]
+            )
+    header = ["Workload", "Kernel", OURS, *baselines, "Of copy rate", "Speedup"]
+    return Table(series.title, header, rows, text_columns=2)
+
+
+def shares(series: SeriesResult) -> Table:
+    """For a sweep: a row for each implementation, with its share of the ceiling."""
+    rows = [
+        [
+            short_name(name),
+            *(
+                _number(case.share(m) if (m := case.of(name)) else None, ".0%")
+                for case in series.cases
+            ),
+        ]
+        for name in series.implementations
+        if name not in CEILINGS
+    ]
+    return Table(series.title, [str(series.x_label), *(f"{c.x:,}" for c in series.cases)], rows)
+
+
+def eager(series: SeriesResult) -> Table:
+    """The workloads that were also timed in a Python loop."""
+    cases = [case for case in series.cases if any(m.eager_samples for m in case.measurements)]
+    names = [name for name in series.implementations if name not in CEILINGS]
+    names = [n for n in names if any((m := c.of(n)) and m.eager_samples for c in cases)]
+    rows = [
+        [case.label, *(_microseconds(m.eager_seconds if m else None) for m in map(case.of, names))]
+        for case in cases
+    ]
+    return Table("Wall time per call in a Python loop, us", ["Workload", *names], rows)
+
+
+def remarks(series: SeriesResult) -> list[str]:
+    """What the tables leave unsaid: warm data, and why an implementation has no time."""
+    lines = [WARM_NOTE] * any(case.warm for case in series.cases)
+    for case in series.cases:
+        for m in case.measurements:
+            if m.status == "missing":
+                lines.append(f"{m.implementation} is missing: {m.detail}")
+            elif m.status in ("failed", "wrong") or (m.status, m.implementation) == (
+                "refused",
+                OURS,
+            ):
+                lines.append(f"{case.label}: {m.implementation} {m.status}: {m.detail}")
+    return list(dict.fromkeys(lines))
+
+
+def _label(case: Case) -> str:
+    return case.label + "*" * case.warm
+
+
+def _name(measurement: Measurement) -> str:
+    if measurement.implementation == OURS and measurement.samples:
+        return f"{OURS} ({measurement.detail})"
+    return short_name(measurement.implementation)
+
+
+def _time(measurement: Measurement | None) -> str:
+    if measurement is None:
+        return ""
+    return _microseconds(measurement.seconds) or measurement.status
+
+
+def _microseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return format(seconds * 1e6, ".2f" if seconds < 1e-5 else ".1f" if seconds < 1e-4 else ",.0f")
+
+
+def _number(value: float | None, form: str, suffix: str = "") -> str:
+    return "" if value is None else format(value, form) + suffix

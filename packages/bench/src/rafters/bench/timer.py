@@ -1,0 +1,100 @@
+"""Timers. Each `sample()` gives the seconds per call of one short run."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+
+from rafters.core.integers import ceil_div, clamp, round_up
+
+Call = Callable[..., torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
+Key = TypeVar("Key")
+
+MAX_COPIES = 64
+_L2_MULTIPLE = 4
+_SAMPLE_SECONDS = 2e-3
+_GRAPH_BELOW_SECONDS = 1e-3
+_MAX_CALLS = 256
+
+
+class Timer(Protocol):
+    def sample(self) -> float: ...
+
+
+def copies_to_outrun_cache(bytes_per_call: int, device: torch.device) -> int:
+    """How many sets of inputs and outputs it takes for no call to find its data in L2."""
+    if device.type != "cuda":
+        return 1
+    l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+    return ceil_div(_L2_MULTIPLE * l2_bytes, bytes_per_call)
+
+
+def interleave(timers: Mapping[Key, Timer], samples: int) -> dict[Key, list[float]]:
+    """Samples in turns, so that a drift in clocks or load falls on all alike."""
+    rounds = [{key: timer.sample() for key, timer in timers.items()} for _ in range(samples)]
+    return {key: [taken[key] for taken in rounds] for key in timers}
+
+
+def _rotate(call: Call, copies: Sequence[Inputs], count: int) -> None:
+    """Results are held for one turn, so that their addresses rotate as the inputs' do."""
+    results: deque[torch.Tensor] = deque(maxlen=len(copies))
+    for inputs in itertools.islice(itertools.cycle(copies), count):
+        results.append(call(*inputs))
+
+
+def _device_seconds(run: Callable[[], None]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    run()  # keeps the GPU busy while the host submits the run that counts
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+class DeviceTimer:
+    """GPU time: events around a replayed graph of calls, or around plain calls if they are long."""
+
+    def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
+        self._count = len(copies)
+        self._run = lambda: _rotate(call, copies, self._count)
+        self._run()
+        estimate = self.sample()
+        if estimate < _GRAPH_BELOW_SECONDS:
+            calls = clamp(math.ceil(_SAMPLE_SECONDS / estimate), 1, _MAX_CALLS)
+            self._count = round_up(calls, len(copies))
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._run()
+            self._run = graph.replay
+            self._copies = copies  # the graph holds only their addresses
+
+    def sample(self) -> float:
+        return _device_seconds(self._run) / self._count
+
+
+class WallTimer:
+    """Wall time of a Python loop, which includes the host's cost of each call."""
+
+    def __init__(self, call: Call, inputs: Inputs) -> None:
+        self._call, self._inputs, self._count = call, inputs, 3
+        self.sample()
+        self._count = clamp(math.ceil(5 * _SAMPLE_SECONDS / self.sample()), 1, 4 * _MAX_CALLS)
+
+    def sample(self) -> float:
+        call, inputs = self._call, self._inputs
+        self._drain()
+        start = time.perf_counter()
+        for _ in range(self._count):
+            call(*inputs)
+        self._drain()
+        return (time.perf_counter() - start) / self._count
+
+    def _drain(self) -> None:
+        if self._inputs[0].is_cuda:
+            torch.cuda.synchronize(self._inputs[0].device)

@@ -1,0 +1,68 @@
+"""What is measured, as plain data. asv reads this without importing torch."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+OURS = "rafters"
+"""The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
+CEILINGS = ("copy", "copy kernel")
+
+Unit = Literal["GB/s", "TFLOP/s"]
+
+
+def is_ours(implementation: str) -> bool:
+    return implementation.partition(":")[0] == OURS
+
+
+def backend_of(implementation: str) -> str:
+    return implementation.partition(":")[2] or "auto"
+
+
+def short_name(implementation: str) -> str:
+    return implementation.removeprefix(f"{OURS}:")
+
+
+def is_baseline(implementation: str) -> bool:
+    return not is_ours(implementation) and implementation not in CEILINGS
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    parameters: Mapping[str, Any]
+    """All that the suite's `Job` needs, as JSON values."""
+    bytes: int
+    """The least traffic: each input read once, each result written once."""
+    flops: int
+    x: int | None = None
+    """Its place on the axis of a sweep."""
+    quick: bool = False
+    eager: bool = False
+    """Host cost matters here, so a Python loop is timed too."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """Workloads that share their implementations, a table and a plot."""
+
+    suite: str
+    name: str
+    title: str
+    implementations: tuple[str, ...]
+    workloads: tuple[Workload, ...]
+    unit: Unit = "GB/s"
+    x_label: str | None = None
+    """Set for a sweep."""
+    device: Literal["cuda", "cpu"] = "cuda"
+
+    def name_of(self, workload: Workload) -> str:
+        return f"{self.suite}/{self.name}/{workload.label}"
+
+    @property
+    def version(self) -> str:
+        """Changes only if a label comes to mean other work, or a workload is added or removed."""
+        described = {workload.label: dict(workload.parameters) for workload in self.workloads}
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]
