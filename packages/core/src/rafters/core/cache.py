@@ -26,7 +26,7 @@ def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
     from cuda.core.utils import FileStreamProgramCache
 
     with contextlib.suppress(OSError, KeyError):
-        entry = FileStreamProgramCache(cache_dir())[key]
+        entry: bytes = FileStreamProgramCache(cache_dir())[key]
         payload = entry[:-_DIGEST_BYTES]
         if entry == _sealed(key, payload):
             return payload

@@ -44,6 +44,7 @@ def checked_finite(name: str, value: Any) -> float:
         value, (numbers.Real, torch.SymFloat, torch.SymInt)
     ):
         raise TypeError(f"{name} must be a Python number, got {value!r}")
-    if not -_LARGEST_FLOAT <= value <= _LARGEST_FLOAT:
+    number: Any = value
+    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
         raise ValueError(f"{name} must be finite, got {value!r}")
     return float(value)

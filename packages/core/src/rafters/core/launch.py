@@ -121,7 +121,7 @@ def _load_into_context(program: Program, device: int) -> _Loaded:
     kernel = ObjectCode.from_cubin(program.cubin()).get_kernel(program.kernel)
     function = _check(*driver.cuKernelGetFunction(kernel.handle))
     names = driver.CUfunction_attribute
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     static = _check(*driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     limits = {
         names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: (

@@ -15,7 +15,7 @@ from rafters.core.torch_private import is_intercepted, is_transformed
 MAX_PLANS = 1024
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-_library = torch.library.Library("rafters", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("rafters", "FRAGMENT")
 _operators: dict[str, "Operator[Any]"] = {}
 
 Tensors = tuple[torch.Tensor, ...]
@@ -54,8 +54,8 @@ class Operator(Generic[P]):
         self._plans: dict[Hashable, Plan] = {}
         self._tensor_count = schema.partition("->")[0].count("Tensor")
 
-        _library.define(name + schema)  # type: ignore[no-untyped-call]
-        _library.impl(name, self._run_flat, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _library.define(name + schema)
+        _library.impl(name, self._run_flat, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.rafters, name).default
         torch.library.register_fake(self.op, lambda *args: fake(*args[:-1]), lib=_library)
         if setup_context is None or backward is None:

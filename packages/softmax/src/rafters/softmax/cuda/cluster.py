@@ -39,5 +39,6 @@ def plan(problem: Problem, choice: tuple[Tile, int] | None = None) -> KernelPlan
         blocks=problem.rows.count * size,
         threads=threads,
         shared_bytes=8 * size * threads // WARP,
+        CLUSTER=size,
     )
     return KernelPlan([replace(kernel, cluster=size)], problem.allocate)

@@ -17,12 +17,12 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def tile_rows(ROWS: tl.constexpr):
+def tile_rows(ROWS: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
-def known_multiple(value, PACK: tl.constexpr):
+def known_multiple(value: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
     """The same value, in a form from which the compiler sees that PACK divides it."""
     if PACK > 1:
         value = value // PACK * PACK
@@ -30,12 +30,17 @@ def known_multiple(value, PACK: tl.constexpr):
 
 
 @triton.jit
-def tile_mask(rows, columns, count, width, PACK: tl.constexpr):
+def tile_mask(
+    rows: tl.tensor, columns: tl.tensor, count: tl.tensor, width: tl.tensor, PACK: tl.constexpr
+) -> tl.tensor:
     return (rows < count)[:, None] & (columns < known_multiple(width, PACK))[None, :]
 
 
 @triton.jit
-def addresses(tensor, rows, columns, sizes, strides, PACK: tl.constexpr):
+def addresses(
+    tensor: tl.tensor, rows: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
+    PACK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     offsets = tl.zeros_like(rows)
     for axis in tl.static_range(len(sizes) - 1):
         offsets += rows % sizes[axis] * strides[axis + 1]
@@ -47,7 +52,7 @@ def addresses(tensor, rows, columns, sizes, strides, PACK: tl.constexpr):
 
 
 @triton.jit
-def load_logits(pointers, mask, SIGN: tl.constexpr):
+def load_logits(pointers: tl.tensor, mask: tl.tensor, SIGN: tl.constexpr) -> tl.tensor:
     """Padding is -inf, which adds nothing to a sum."""
     if SIGN == 1:
         x = tl.load(pointers, mask, other=float("-inf")).to(tl.float32)
@@ -57,23 +62,23 @@ def load_logits(pointers, mask, SIGN: tl.constexpr):
 
 
 @triton.jit
-def load_or_zero(pointers, mask):
+def load_or_zero(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def row_max(x):
+def row_max(x: tl.tensor) -> tl.tensor:
     """At least LOWEST, so that -inf minus it is -inf."""
     return tl.maximum(tl.max(x, 1, keep_dims=True), LOWEST)
 
 
 @triton.jit
-def row_sum(x):
+def row_sum(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
-def gap(x, top, scale, EXTREME: tl.constexpr):
+def gap(x: tl.tensor, top: tl.tensor, scale: tl.tensor, EXTREME: tl.constexpr) -> tl.tensor:
     """scale * (x - top). The difference of the halves cannot overflow."""
     if EXTREME:
         result = ((x.to(tl.float64) - top.to(tl.float64)) * scale).to(tl.float32)
@@ -83,18 +88,21 @@ def gap(x, top, scale, EXTREME: tl.constexpr):
 
 
 @triton.jit
-def normalise(gaps, total, LOG: tl.constexpr):
+def normalise(gaps: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     return gaps - tl.log(total) if LOG else tl.exp(gaps) * (1 / total)
 
 
 @triton.jit
-def gradient_terms(grad, y, LOG: tl.constexpr):
+def gradient_terms(grad: tl.tensor, y: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     """What the backward sums over a row."""
     return grad if LOG else grad * y
 
 
 @triton.jit
-def gradient(grad, y, total, scale, LOG: tl.constexpr, EXTREME: tl.constexpr):
+def gradient(
+    grad: tl.tensor, y: tl.tensor, total: tl.tensor, scale: tl.tensor, LOG: tl.constexpr,
+    EXTREME: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     result = grad - tl.exp(y) * total if LOG else y * (grad - total)
     if EXTREME:
         result = result.to(tl.float64)
@@ -103,16 +111,9 @@ def gradient(grad, y, total, scale, LOG: tl.constexpr, EXTREME: tl.constexpr):
 
 @triton.jit
 def load_logits_from(
-    x_ptr,
-    start,
-    rows,
-    width,
-    sizes,
-    strides,
-    COLUMNS: tl.constexpr,
-    PACK: tl.constexpr,
-    SIGN: tl.constexpr,
-):
+    x_ptr: tl.tensor, start: tl.tensor, rows: tl.tensor, width: tl.tensor, sizes: tl.tuple,
+    strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr, SIGN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """One step of a loop over a single row."""
     columns = start + tl.arange(0, COLUMNS)
     mask = (columns < known_multiple(width, PACK))[None, :]
@@ -121,8 +122,9 @@ def load_logits_from(
 
 @triton.jit
 def load_from(
-    tensor, start, rows, width, sizes, strides, COLUMNS: tl.constexpr, PACK: tl.constexpr
-):
+    tensor: tl.tensor, start: tl.tensor, rows: tl.tensor, width: tl.tensor, sizes: tl.tuple,
+    strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     columns = start + tl.arange(0, COLUMNS)
     mask = (columns < known_multiple(width, PACK))[None, :]
     return load_or_zero(addresses(tensor, rows, columns, sizes, strides, PACK), mask)
@@ -130,8 +132,9 @@ def load_from(
 
 @triton.jit
 def store_from(
-    tensor, start, values, rows, width, sizes, strides, COLUMNS: tl.constexpr, PACK: tl.constexpr
-):
+    tensor: tl.tensor, start: tl.tensor, values: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    sizes: tl.tuple, strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr,
+) -> None:  # fmt: skip
     columns = start + tl.arange(0, COLUMNS)
     mask = (columns < known_multiple(width, PACK))[None, :]
     tl.store(addresses(tensor, rows, columns, sizes, strides, PACK), values, mask)

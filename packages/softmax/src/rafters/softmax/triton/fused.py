@@ -10,10 +10,12 @@ from rafters.softmax.triton import common, tiles
 
 @triton.jit
 def softmax_fused(
-    x_ptr, y_ptr, count, width, sizes, x_strides, y_strides, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-    LOG: tl.constexpr, SIGN: tl.constexpr, EXTREME: tl.constexpr,
-):  # fmt: skip
+    x_ptr: tl.tensor, y_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, sizes: tl.tuple, x_strides: tl.tuple, y_strides: tl.tuple,
+    scale: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
+    SIGN: tl.constexpr, EXTREME: tl.constexpr,
+) -> None:  # fmt: skip
     rows, columns = common.tile_rows(ROWS), tl.arange(0, COLUMNS)
     mask = common.tile_mask(rows, columns, count, width, PACK)
     x = common.load_logits(
@@ -26,10 +28,12 @@ def softmax_fused(
 
 @triton.jit
 def softmax_fused_backward(
-    grad_ptr, y_ptr, dx_ptr, count, width, sizes, grad_strides, y_strides, dx_strides, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-    LOG: tl.constexpr, EXTREME: tl.constexpr,
-):  # fmt: skip
+    grad_ptr: tl.tensor, y_ptr: tl.tensor, dx_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, sizes: tl.tuple, grad_strides: tl.tuple,
+    y_strides: tl.tuple, dx_strides: tl.tuple, scale: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
+    EXTREME: tl.constexpr,
+) -> None:  # fmt: skip
     rows, columns = common.tile_rows(ROWS), tl.arange(0, COLUMNS)
     mask = common.tile_mask(rows, columns, count, width, PACK)
     grad = common.load_or_zero(

@@ -11,10 +11,12 @@ from rafters.softmax.triton import common, tiles
 
 @triton.jit
 def softmax_online(
-    x_ptr, y_ptr, count, width, sizes, x_strides, y_strides, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-    LOG: tl.constexpr, SIGN: tl.constexpr, EXTREME: tl.constexpr,
-):  # fmt: skip
+    x_ptr: tl.tensor, y_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, sizes: tl.tuple, x_strides: tl.tuple, y_strides: tl.tuple,
+    scale: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
+    SIGN: tl.constexpr, EXTREME: tl.constexpr,
+) -> None:  # fmt: skip
     rows = common.tile_rows(ROWS)
     top = tl.full((ROWS, 1), common.LOWEST, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float64)  # float32 would drift over a long row
@@ -37,10 +39,12 @@ def softmax_online(
 
 @triton.jit
 def softmax_online_backward(
-    grad_ptr, y_ptr, dx_ptr, count, width, sizes, grad_strides, y_strides, dx_strides, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-    LOG: tl.constexpr, EXTREME: tl.constexpr,
-):  # fmt: skip
+    grad_ptr: tl.tensor, y_ptr: tl.tensor, dx_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, sizes: tl.tuple, grad_strides: tl.tuple,
+    y_strides: tl.tuple, dx_strides: tl.tuple, scale: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
+    EXTREME: tl.constexpr,
+) -> None:  # fmt: skip
     rows = common.tile_rows(ROWS)
     total = tl.zeros((ROWS, 1), tl.float64)
     for start in range(0, width, COLUMNS):

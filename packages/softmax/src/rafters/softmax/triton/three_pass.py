@@ -11,10 +11,12 @@ from rafters.softmax.triton import common, tiles
 
 @triton.jit
 def softmax_three_pass(
-    x_ptr, y_ptr, count, width, sizes, x_strides, y_strides, scale,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-    LOG: tl.constexpr, SIGN: tl.constexpr, EXTREME: tl.constexpr,
-):  # fmt: skip
+    x_ptr: tl.tensor, y_ptr: tl.tensor,
+    count: tl.tensor, width: tl.tensor, sizes: tl.tuple, x_strides: tl.tuple, y_strides: tl.tuple,
+    scale: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
+    SIGN: tl.constexpr, EXTREME: tl.constexpr,
+) -> None:  # fmt: skip
     rows = common.tile_rows(ROWS)
     tops = tl.full((ROWS, COLUMNS), common.LOWEST, tl.float32)
     for start in range(0, width, COLUMNS):

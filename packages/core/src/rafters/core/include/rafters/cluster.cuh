@@ -4,25 +4,6 @@
 
 namespace rafters {
 
-// Of a one-dimensional launch.
-__device__ inline u32 cluster_index() {
-  u32 index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-__device__ inline u32 cluster_rank() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-__device__ inline u32 cluster_size() {
-  u32 size;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
-  return size;
-}
-
 // The two halves of a barrier over all threads of the cluster. It publishes `Mbarrier::init`,
 // and no other write.
 __device__ inline void cluster_arrive() {

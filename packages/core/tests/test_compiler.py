@@ -1,0 +1,95 @@
+"""Compilation and its disk cache. None of this needs a GPU."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from harness import run_python
+from rafters.core import CompileError, cache_dir
+from rafters.core.compiler import Program, missing_headers
+
+SOURCE = """#include "value.cuh"
+extern "C" __global__ void fill(config::T* out) { *out = VALUE + config::STEP; }
+"""
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("RAFTERS_CACHE_DIR", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "rafters")
+    (tmp_path / "fill.cu").write_text(SOURCE)
+    (tmp_path / "value.cuh").write_text("constexpr int VALUE = 1;")
+    return Program(tmp_path / "fill.cu", "fill", "sm_90a", (("T", torch.float32), ("STEP", 1)))
+
+
+def compilations(caplog):
+    return sum(message.startswith("compiling") for message in caplog.messages)
+
+
+def test_compiles_once(program, caplog):
+    assert program.cubin().startswith(b"\x7fELF")
+    assert program.cubin() == program.cubin()
+    assert compilations(caplog) == 1
+
+
+def test_every_input_of_the_compiler_is_in_the_key(program):
+    cubins = {program.cubin(), replace(program, arch="sm_80").cubin()}
+    cubins.add(replace(program, settings=(("T", torch.float32), ("STEP", 2))).cubin())
+    program.source.with_name("value.cuh").write_text("constexpr int VALUE = 10;")
+    cubins.add(program.cubin())
+    program.source.write_text(SOURCE.replace("+", "-"))
+    cubins.add(program.cubin())
+    assert len(cubins) == 5
+
+
+def test_an_error_shows_the_log(program):
+    program.source.write_text(SOURCE.replace("VALUE", "nowhere"))
+    with pytest.raises(CompileError, match=r'fill\.cu\(2\): error: identifier "nowhere"'):
+        program.cubin()
+
+
+def flip_a_bit(data):
+    return data[:100] + bytes([data[100] ^ 1]) + data[101:]
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda data: data[:200], flip_a_bit])
+def test_a_damaged_entry_costs_one_recompile(program, caplog, damage):
+    good = program.cubin()
+    (entry,) = (file for file in cache_dir().rglob("*") if file.is_file())
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert program.cubin() == program.cubin() == good
+    assert compilations(caplog) == 2
+
+
+def test_an_unwritable_cache_costs_only_recompiles(program, caplog, monkeypatch):
+    good = program.cubin()
+    monkeypatch.setenv("RAFTERS_CACHE_DIR", str(program.source / "below a file"))
+    assert program.cubin() == program.cubin() == good
+    assert compilations(caplog) == 3
+
+
+def test_processes_share_the_cache(program):
+    script = (
+        "import logging, sys, torch; from pathlib import PosixPath\n"
+        "from rafters.core.compiler import Program\n"
+        "logging.basicConfig(stream=sys.stdout); logging.getLogger('rafters').setLevel('INFO')\n"
+        f"print(len({program!r}.cubin()))"
+    )
+    with ThreadPoolExecutor() as pool:
+        at_once = "".join(pool.map(lambda _: run_python("-c", script), range(2)))
+    assert "compiling" in at_once
+    assert run_python("-c", script) == f"{len(program.cubin())}\n"
+
+
+def test_missing_headers_name_their_package(monkeypatch):
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", lambda _: None)
+    assert "install nvidia-cuda-cccl" in missing_headers(("cccl",))
+
+
+def test_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.delenv("RAFTERS_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache_dir() == tmp_path / "rafters"

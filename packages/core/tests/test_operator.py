@@ -1,0 +1,112 @@
+"""Backend choice and plan caching, on a toy operator that needs no plumbing of its own."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from harness import H100
+from rafters.core import backends
+from rafters.core.backend import Backend, choose
+from rafters.core.operator import MAX_PLANS, Operator
+
+
+@dataclass(frozen=True)
+class Problem:
+    size: int
+    power: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    gpu: object = None
+    dtypes: tuple = (torch.float32,)
+
+
+planned = []
+
+
+def plan(problem):
+    planned.append(problem)
+    return lambda x: x**problem.power
+
+
+TABLE = [
+    Backend("cuda.small", plan, lambda p: "too large" if p.size > 10 else None),
+    Backend("cuda.even", plan, preferred=lambda p: p.size % 2 == 0),
+    Backend("triton.any", plan),
+    Backend("torch", plan),
+]
+
+POWER = Operator(
+    "toy_power",
+    "(Tensor x, int power, str backend) -> Tensor",
+    table=TABLE,
+    check=lambda x, power: (power,),
+    describe=lambda x, power: Problem(x.numel(), power),
+    fake=lambda x, power: torch.empty_like(x),
+    reference=lambda x, power: x**power,
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "expected"),
+    [
+        ("auto", 5, "cuda.small"),
+        ("auto", 12, "cuda.even"),
+        ("auto", 13, "triton.any"),
+        ("cuda", 13, "cuda.even"),  # not preferred, but the only one of its family that serves
+        ("triton", 5, "triton.any"),
+        ("torch", 5, "torch"),
+    ],
+)
+def test_choice(name, size, expected):
+    problem = Problem(size, device=torch.device("cuda"), gpu=H100)
+    assert choose(TABLE, name, problem).name == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("cuda.small", {"size": 11}, "too large"),
+        ("cuda", {"dtypes": (torch.float64,)}, "not torch.float64"),
+        (
+            "cuda",
+            {"gpu": replace(H100, capability=(7, 5))},
+            "sm_80 or newer, and this GPU is sm_75",
+        ),
+    ],
+)
+def test_a_named_backend_never_falls_back(name, changes, reason):
+    problem = replace(Problem(5, device=torch.device("cuda"), gpu=H100), **changes)
+    with pytest.raises(ValueError, match=reason):
+        choose(TABLE, name, problem)
+    assert choose(TABLE, "auto", problem).name != name
+
+
+def test_auto_is_torch_off_cuda():
+    assert choose(TABLE, "auto", Problem(5)).name == "torch"
+
+
+def test_listing():
+    assert backends("toy_power") == tuple(row.name for row in TABLE)
+    with pytest.raises(ValueError, match=r"operator='sofmax' is unknown; use one of .*softmax"):
+        backends("sofmax")
+
+
+def test_a_plan_is_reused_only_for_the_same_layout():
+    x = torch.ones(4, 9)
+    views = [x[:, :4], x[:, 1:5], x[:, :4].T, x[:, :4].contiguous(), x[:, :4].double()]
+    planned.clear()
+    for view in 2 * views:
+        POWER((view,), (7,), "auto")
+    assert len(planned) == len(views)
+
+
+def test_plans_are_bounded():
+    for size in range(1, MAX_PLANS + 10):
+        POWER((torch.ones(size),), (2,), "auto")
+    assert len(POWER._plans) <= MAX_PLANS
+
+
+def test_derivatives_come_from_the_reference():
+    x = torch.randn(5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: POWER((x,), (3,), "auto"), x)
+    assert torch.autograd.gradgradcheck(lambda x: torch.ops.rafters.toy_power(x, 3, "auto"), x)

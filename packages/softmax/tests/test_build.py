@@ -1,0 +1,77 @@
+"""Every kernel compiles for each GPU, and only when it must. Only the last test needs one."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import A100, H100, run_python
+from rafters.core.backend import refusal
+from rafters.softmax import dispatch
+from rafters.softmax.problem import describe
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+
+def problem(gpu, shape, dtype, *, backward=False, dim=1, scale=1.0, result=None, log=False):
+    x = torch.empty(shape, dtype=dtype, device="meta")
+    inputs = (x, x) if backward else (x,)
+    return replace(describe(inputs, dim, scale, result or dtype, log=log), gpu=gpu)
+
+
+def usage(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        report = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
+
+
+def compile_all(gpu):
+    """Prints the name of each kernel once it has compiled. Triton must not be interpreting."""
+    for table, backward in ((dispatch.FORWARD, False), (dispatch.BACKWARD, True)):
+        problems = [
+            problem(gpu, (64, 256), F32, backward=backward),
+            problem(gpu, (64, 197), BF16, backward=backward, scale=-2.0, log=True),
+            problem(gpu, (4, 99, 5), F16, backward=backward, scale=1e30, result=F32),
+        ]
+        for row in table[:-1]:
+            served = [p for p in problems if not refusal(row, p)]
+            sizes = [usage(row.plan(p).launches[0].cubin())["REG"] for p in served]
+            if len(sizes) == len(problems) and min(sizes) > 0:
+                print(row.name)
+
+
+@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
+def test_every_kernel_compiles(gpu, absent):
+    compiled = run_python(__file__, gpu, TRITON_INTERPRET=None).split()
+    names = [row.name for row in dispatch.FORWARD + dispatch.BACKWARD]
+    assert compiled == [name for name in names if name not in ("torch", *absent)]
+
+
+FIRST_CALL = """
+import logging, sys, torch
+from rafters.softmax import softmax
+logging.basicConfig(stream=sys.stdout)
+logging.getLogger("rafters").setLevel("INFO")
+for rows, width in [(1024, 1024), (1500, 1024), (1024, 1000)]:
+    softmax(torch.randn(rows, width, device="cuda")).sum().item()
+"""
+
+
+@pytest.mark.gpu
+def test_neither_a_new_size_nor_a_second_process_compiles(tmp_path):
+    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path).count("compiling") == 1
+    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path) == ""
+
+
+if __name__ == "__main__":
+    compile_all({"H100": H100, "A100": A100}[sys.argv[1]])

@@ -1,0 +1,44 @@
+"""compute-sanitizer finds nothing in any kernel, at small ragged sizes."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+
+from harness import run
+from rafters.softmax.ops import SOFTMAX, SOFTMAX_BACKWARD
+
+SHAPES = [(5, 7), (5, 197), (3, 5003), (3, 70_001), (3, 37, 5), (1100, 35), (2, 2100, 40)]
+
+
+def launch_all():
+    """Prints the name of each kernel that it launches."""
+    for operator, count in ((SOFTMAX, 1), (SOFTMAX_BACKWARD, 2)):
+        for shape in SHAPES:
+            dtype = torch.float32 if shape[0] == 5 else torch.bfloat16
+            inputs = tuple(torch.randn(shape, dtype=dtype).cuda() for _ in range(count))
+            for name, reason in operator.refusals(inputs, (1, 1.0, dtype)).items():
+                if name.startswith("cuda") and not reason:
+                    operator(inputs, (1, 1.0, dtype), name)
+                    print(name)
+    # More rows than teams, so that the persistent kernel takes a second turn.
+    SOFTMAX((torch.randn(70, 70_001).cuda(),), (1, 1.0, torch.float32), "cuda.grid")
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer_is_clean(tool):
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    # Without the caching allocator, each tensor's bounds are known to the tool.
+    output = run(*command, sys.executable, __file__, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    assert " 0 errors" in output.replace("(", " ")
+    probe = (torch.empty(5, 7, device="cuda"),)
+    usable = {n for n, why in SOFTMAX.refusals(probe, (1, 1.0, torch.float32)).items() if not why}
+    assert {name for name in usable if name.startswith("cuda")} <= set(output.split())
+
+
+if __name__ == "__main__":
+    launch_all()
