@@ -37,7 +37,7 @@ def source_hash(folders: Iterable[str | Path] = rafters.__path__) -> str:
     """Of the measured code: every package but this one. The same in a checkout and in a wheel."""
     files = {
         file.relative_to(folder).as_posix(): file
-        for folder in folders
+        for folder in reversed(list(folders))  # as for imports, the first to have a file wins
         for file in Path(folder).rglob("*")
         if file.suffix in _SOURCE_SUFFIXES
     }

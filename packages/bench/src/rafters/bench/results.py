@@ -41,6 +41,10 @@ class Measurement:
             raise ValueError(f"the samples of {self.implementation} must be positive seconds")
 
     @property
+    def is_fault(self) -> bool:
+        return self.status in ("failed", "wrong")
+
+    @property
     def seconds(self) -> float | None:
         return statistics.median(self.samples) if self.samples else None
 
@@ -125,7 +129,7 @@ class Run:
             for series in self.series
             for case in series.cases
             for m in case.measurements
-            if is_ours(m.implementation) and m.status in ("failed", "wrong")
+            if is_ours(m.implementation) and m.is_fault
         ]
 
 

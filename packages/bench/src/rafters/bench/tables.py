@@ -77,6 +77,25 @@ def overview(series: SeriesResult) -> Table:
     return Table(series.title, header, rows, text_columns=2)
 
 
+def headline(chosen: list[SeriesResult]) -> Table:
+    """A row for each workload: "auto" against the best baseline."""
+    rows = [
+        [
+            f"{series.suite}{' backward' * (series.name == 'backward')} {case.label}",
+            best.implementation,
+            _time(best),
+            _time(ours),
+            _number(case.speedup(ours), ".2f", "x"),
+            _number(case.share(ours), ".0%"),
+        ]
+        for series in chosen
+        for case in series.cases
+        if (ours := case.of(OURS)) and (best := case.best_baseline)
+    ]
+    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", "Of copy rate"]
+    return Table("", header, rows, text_columns=2)
+
+
 def shares(series: SeriesResult) -> Table:
     """For a sweep: a row for each implementation, with its share of the ceiling."""
     rows = [
@@ -112,7 +131,7 @@ def remarks(series: SeriesResult) -> list[str]:
         for m in case.measurements:
             if m.status == "missing":
                 lines.append(f"{m.implementation} is missing: {m.detail}")
-            elif m.status in ("failed", "wrong") or (m.status, m.implementation) == (
+            elif m.is_fault or (m.status, m.implementation) == (
                 "refused",
                 OURS,
             ):

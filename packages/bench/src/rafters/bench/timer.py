@@ -48,7 +48,7 @@ def _rotate(call: Call, copies: Sequence[Inputs], count: int) -> None:
 
 
 def _device_seconds(run: Callable[[], None]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     run()  # keeps the GPU busy while the host submits the run that counts
     start.record()
     run()
@@ -62,7 +62,7 @@ class DeviceTimer:
 
     def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
         self._count = len(copies)
-        self._run = lambda: _rotate(call, copies, self._count)
+        self._run: Callable[[], None] = lambda: _rotate(call, copies, self._count)
         self._run()
         estimate = self.sample()
         if estimate < _GRAPH_BELOW_SECONDS:

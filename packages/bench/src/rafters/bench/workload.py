@@ -43,6 +43,12 @@ class Workload:
     eager: bool = False
     """Host cost matters here, so a Python loop is timed too."""
 
+    @property
+    def version(self) -> str:
+        """Changes only when the work does."""
+        described = json.dumps(dict(self.parameters), sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
 
 @dataclass(frozen=True)
 class Series:
@@ -60,9 +66,3 @@ class Series:
 
     def name_of(self, workload: Workload) -> str:
         return f"{self.suite}/{self.name}/{workload.label}"
-
-    @property
-    def version(self) -> str:
-        """Changes only if a label comes to mean other work, or a workload is added or removed."""
-        described = {workload.label: dict(workload.parameters) for workload in self.workloads}
-        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:16]

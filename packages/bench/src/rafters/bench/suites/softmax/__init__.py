@@ -1,1 +1,3 @@
 """The softmax suite."""
+
+PACKAGE = "rafters.softmax"

@@ -1,0 +1,46 @@
+"""An asv environment that runs each commit's sources on the interpreter that runs asv.
+
+asv's own environments would install torch again for every commit. The kernels come from the
+commit; the workloads and the timer come from the working tree, so all commits face the same ones.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.environment import Environment
+
+_BENCH_SOURCES = Path(__file__).resolve().parents[1] / "packages/bench/src"
+
+
+class Sources(Environment):  # type: ignore[misc]
+    tool_name = "sources"
+    matches_python_fallback = False
+
+    def __init__(self, conf: Any, python: str, requirements: Any, variables: Any) -> None:
+        self._requirements = requirements  # asv reads this before it sets it
+        super().__init__(conf, python, requirements, variables)
+
+    @classmethod
+    def matches(cls, python: str) -> bool:
+        return python == "{}.{}".format(*sys.version_info)
+
+    def check_presence(self) -> bool:
+        return os.path.isdir(self._path)
+
+    def _setup(self) -> None:
+        os.makedirs(self._path)
+
+    def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
+        self.checkout_project(repo, commit_hash)
+        self._set_build_dirs(self._build_root, None)
+        self._set_installed_commit_hash(commit_hash)
+
+    def run(self, args: list[str], **options: Any) -> Any:
+        packages = sorted(Path(self._build_root).glob("packages/*/src"))
+        paths = [_BENCH_SOURCES, *packages, *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {**options.pop("env", os.environ), **self._global_env_vars}
+        variables["PYTHONPATH"] = variables["ASV_PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        return util.check_output([sys.executable, *args], env=variables, **options)

@@ -1,0 +1,33 @@
+"""The softmax suite."""
+
+from .tracking import Cases, Tracked
+
+
+class Widths(Tracked, suite="softmax", series="widths"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Models(Tracked, suite="softmax", series="models"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Backward(Tracked, suite="softmax", series="backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Variants(Tracked, suite="softmax", series="variants"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Ladder(Tracked, suite="softmax", series="ladder"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Cpu(Tracked, suite="softmax", series="cpu"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

@@ -1,0 +1,63 @@
+"""Writes a saved run's tables and plots into the docs. Run from the root of a checkout.
+
+A page asks for a table with a pair of comments, and what stands between them is replaced:
+
+    <!-- overview softmax/widths -->
+    <!-- end -->
+
+The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), and
+`setup` (which names a suite). `docs/results/SUITE.json` holds each suite's run.
+"""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from rafters.bench import results, tables
+from rafters.bench.plots import save_plots
+from rafters.bench.results import Run, SeriesResult
+
+_BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLES = {"overview": tables.overview, "shares": tables.shares, "eager": tables.eager}
+
+
+def load_runs(root: Path) -> dict[str, Run]:
+    return {file.stem: results.load(file) for file in sorted(root.glob("docs/results/*.json"))}
+
+
+def pages(root: Path) -> list[Path]:
+    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+
+
+def filled(page: str, runs: dict[str, Run]) -> str:
+    return _BLOCK.sub(lambda m: f"{m[1]}{_render(m[2], m[3].split(), runs)}\n{m[4]}", page)
+
+
+def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
+    if kind == "setup":
+        run = runs[names[0]]
+        versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+        return f"Measured on one {run.device}, {run.created[:10]}, with {versions}."
+    if kind == "headline":
+        return tables.headline([_series(name, runs) for name in names]).to_markdown()
+    return _TABLES[kind](_series(names[0], runs)).to_markdown()
+
+
+def _series(name: str, runs: dict[str, Run]) -> SeriesResult:
+    """SUITE/SERIES, or SUITE/SERIES/LABEL for one of its workloads."""
+    suite, series_name, *label = name.split("/")
+    series = {series.name: series for series in runs[suite].series}[series_name]
+    cases = {case.label: case for case in series.cases}
+    return replace(series, cases=[cases[label[0]]]) if label else series
+
+
+def publish(root: Path) -> None:
+    runs = load_runs(root)
+    for run in runs.values():
+        save_plots(run, root / "docs/results")
+    for page in pages(root):
+        page.write_text(filled(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    publish(Path.cwd())

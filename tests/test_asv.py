@@ -1,0 +1,58 @@
+"""Plain asv commands work, and measure each commit's own kernels."""
+
+import importlib
+import json
+
+import pytest
+
+from checkout import commit, new_repository
+from harness import DEVICE, ROOT, run_python
+from rafters.bench.suites import SUITES
+
+pytest.importorskip("asv")
+
+BENCHMARK = f"softmax.{'Cpu' if DEVICE == 'cpu' else 'Widths'}.track_128x1024_float32"
+BREAKAGE = "\nsoftmax = lambda x, *_, **__: x\n"
+
+
+def test_every_series_is_tracked(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    for suite in SUITES:
+        importlib.import_module(f"asv_benches.{suite}")
+    classes = importlib.import_module("asv_benches.tracking").Tracked.__subclasses__()
+    assert [c.series for c in classes] == [series for suite in SUITES.values() for series in suite]
+    assert all("setup_cache" in vars(c) for c in classes)
+
+
+def test_run_and_publish(tmp_path):
+    repository = new_repository(tmp_path / "repository")
+
+    def asv(*arguments):
+        return run_python("-m", "asv", *arguments, cwd=repository, HOME=tmp_path, PYTHONPATH=None)
+
+    def stored(commit_hash):
+        (file,) = repository.glob(f".asv/results/*/{commit_hash[:8]}*.json")
+        data = json.loads(file.read_text())
+        return dict(zip(data["result_columns"], data["results"][BENCHMARK], strict=False))
+
+    package = repository / "packages/softmax/src/rafters/softmax/__init__.py"
+    package.write_text(package.read_text() + "\n")
+    good = commit(repository)
+    package.write_text(package.read_text() + BREAKAGE)  # only in the working tree, so far
+    asv("machine", "--yes")
+    asv("run", "--bench", BENCHMARK)
+
+    result = stored(good)
+    assert result["params"][0][:2] == ["'rafters'", "'torch'"]
+    assert all(0 < seconds < 1 for seconds in result["result"][:2])
+    assert result["stats_q_25"][0] <= result["result"][0] <= result["stats_q_75"][0]
+
+    broken = commit(repository)
+    with pytest.raises(AssertionError, match="rafters wrong"):
+        asv("run", f"{good}..{broken}", "--bench", BENCHMARK, "--show-stderr")
+    assert stored(broken)["result"][0] is None
+
+    asv("publish")
+    graphs = repository.glob(f".asv/html/graphs/**/{BENCHMARK}.json")
+    graph = next(file for file in graphs if "summary" not in file.parts)
+    assert json.loads(graph.read_text())[0][1][:2] == pytest.approx(result["result"][:2], rel=1e-3)

@@ -1,0 +1,45 @@
+"""What pip installs is complete, and runs outside the checkout."""
+
+import re
+import sys
+import tomllib
+
+import pytest
+from packaging.requirements import Requirement
+
+from checkout import new_repository
+from harness import ROOT, run, run_python
+
+
+def shipped(folders):
+    files = (file.relative_to(f) for f in folders for file in f.rglob("*") if file.is_file())
+    return {file for file in files if "__pycache__" not in file.parts}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_copy_runs(tmp_path, source):
+    pytest.importorskip("hatchling")
+    repository, target = new_repository(tmp_path / "repository"), tmp_path / "site"
+    if source == "wheel":
+        run_python("-m", "hatchling", "build", "--target", "wheel", cwd=repository)
+        (requirement,) = repository.glob("dist/*-py3-none-any.whl")
+    else:
+        requirement = f"git+{repository.as_uri()}"
+    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    run_python("-m", "pip", "install", *offline, "--target", target, requirement)
+    assert shipped([target / "rafters"]) == shipped(ROOT.glob("packages/*/src/rafters"))
+
+    outside = {"cwd": tmp_path, "PYTHONPATH": target}
+    where = run_python("-c", "import rafters.softmax as s; print(s.__file__)", **outside)
+    assert where.startswith(str(target))
+    assert "GB/s" in run(sys.executable, target / "bin/rafters", "bench", "--quick", **outside)
+
+
+def test_the_lock_pins_every_requirement_and_names_no_address():
+    lines = (ROOT / "requirements.lock").read_text().splitlines()
+    assert all(re.fullmatch(r"[\w.-]+==[\w.]+( ; [^/]+)?", line) for line in lines)
+    pins = {pin.name: next(iter(pin.specifier)).version for pin in map(Requirement, lines)}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
+    for requirement in map(Requirement, project["dependencies"] + extras):
+        assert requirement.name == "rafters" or pins[requirement.name] in requirement.specifier
