@@ -50,7 +50,7 @@ def _seed_and_free(request):
 
 @pytest.fixture
 def poisoned():
-    """Fills every new tensor with NaN, so that an element that no kernel wrote shows."""
+    """`torch.empty` gives NaN, so that unwritten elements show. On a GPU, see `poison_next`."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -37,6 +37,11 @@ def assert_accurate(result, oracle, torch_result, *, gradient=False):
     assert error <= bound, f"error {error:.3g} > {bound:.3g} at shape {tuple(result.shape)}"
 
 
+def poison_next(like, dtype=None):
+    """Leaves NaN where the GPU's caching allocator will put the next tensor of this size."""
+    torch.full(like.shape, torch.nan, dtype=dtype or like.dtype, device=like.device)
+
+
 def child_environment(**changes):
     """For a process that runs this checkout. A variable set to None is removed."""
     paths = [*ROOT.glob("packages/*/src"), Path(__file__).parent, os.environ.get("PYTHONPATH")]

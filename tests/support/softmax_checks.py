@@ -2,7 +2,7 @@
 
 import torch
 
-from harness import assert_accurate, on_backend
+from harness import assert_accurate, on_backend, poison_next
 from rafters.core import backends
 from rafters.softmax import log_softmax, softmax
 from rafters.softmax.ops import LOG_SOFTMAX_BACKWARD, SOFTMAX_BACKWARD
@@ -31,6 +31,7 @@ def oracle(x, dim=-1, scale=1.0, log=False):
 def check_forward(backend, x, dim=-1, *, log=False, scale=1.0, dtype=None):
     function = log_softmax if log else softmax
     before = x.clone()
+    poison_next(x, dtype)
     result = function(x, dim, scale=scale, dtype=dtype, backend=backend)
     plain = function(x, dim, scale=scale, dtype=dtype, backend="torch")
     assert_accurate(result, oracle(x, dim, scale, log), plain)
@@ -50,6 +51,7 @@ def check_backward(backend, grad, dim=-1, *, log=False, scale=1.0, dtype=None):
         exact = exact_y * (g - (g * exact_y).sum(dim, keepdim=True)) * scale
     operator = LOG_SOFTMAX_BACKWARD if log else SOFTMAX_BACKWARD
     options = (dim, scale, dtype or grad.dtype)
-    result = operator((grad, y), options, backend)
-    assert_accurate(result, exact, operator((grad, y), options, "torch"), gradient=True)
+    poison_next(grad, dtype)
+    result = operator.call((grad, y), options, backend)
+    assert_accurate(result, exact, operator.call((grad, y), options, "torch"), gradient=True)
     return result

@@ -4,11 +4,17 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from harness import H100
 from rafters.core import backends
 from rafters.core.backend import Backend, choose
-from rafters.core.operator import MAX_PLANS, Operator
+from rafters.core.operator import Operator
+from rafters.core.plan import TorchPlan
+from rafters.core.plan_cache import MAX_PLANS
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ planned = []
 
 def plan(problem):
     planned.append(problem)
-    return lambda x: x**problem.power
+    return TorchPlan(lambda x: x**problem.power)
 
 
 TABLE = [
@@ -96,17 +102,53 @@ def test_a_plan_is_reused_only_for_the_same_layout():
     views = [x[:, :4], x[:, 1:5], x[:, :4].T, x[:, :4].contiguous(), x[:, :4].double()]
     planned.clear()
     for view in 2 * views:
-        POWER((view,), (7,), "auto")
+        POWER.call((view,), (7,), "auto")
     assert len(planned) == len(views)
 
 
 def test_plans_are_bounded():
     for size in range(1, MAX_PLANS + 10):
-        POWER((torch.ones(size),), (2,), "auto")
-    assert len(POWER._plans) <= MAX_PLANS
+        POWER.call((torch.ones(size),), (2,), "auto")
+    assert 0 < len(POWER._direct_plans) <= MAX_PLANS
 
 
 def test_derivatives_come_from_the_reference():
     x = torch.randn(5, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda x: POWER((x,), (3,), "auto"), x)
+    assert torch.autograd.gradcheck(lambda x: POWER.call((x,), (3,), "auto"), x)
     assert torch.autograd.gradgradcheck(lambda x: torch.ops.rafters.toy_power(x, 3, "auto"), x)
+
+
+def test_a_cached_plan_follows_the_gradient_mode():
+    x = torch.ones(3)
+    assert not POWER.call((x,), (5,), "auto").requires_grad
+    x.requires_grad_()
+    with torch.no_grad():
+        assert not POWER.call((x,), (5,), "auto").requires_grad
+    POWER.call((x,), (5,), "auto").sum().backward()
+    assert x.grad.tolist() == [5, 5, 5]
+
+
+def test_a_cached_plan_does_not_hide_the_call():
+    def cube(x):
+        return POWER.call((x,), (3,), "auto")
+
+    class Subclass(torch.Tensor):
+        pass
+
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return 2 * result if func is POWER.op else result
+
+    x = torch.full((3,), 2.0)
+    assert cube(x).tolist() == [8, 8, 8]
+    assert "rafters.toy_power" in make_fx(cube)(x).code
+    assert "rafters::toy_power" in str(torch.jit.trace(cube, x).graph)
+    assert type(cube(x.as_subclass(Subclass))) is Subclass
+    with Doubling():
+        assert cube(x).tolist() == [16, 16, 16]
+    with FakeTensorMode() as mode:
+        assert cube(mode.from_tensor(x)).shape == (3,)
+    with forward_ad.dual_level():
+        dual = cube(forward_ad.make_dual(x, torch.ones(3)))
+        assert forward_ad.unpack_dual(dual).tangent.tolist() == [12, 12, 12]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from harness import A100, H100, run_python
-from rafters.core.backend import refusal
+from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
 
@@ -55,6 +55,29 @@ def test_every_kernel_compiles(gpu, absent):
     compiled = run_python(__file__, gpu, TRITON_INTERPRET=None).split()
     names = [row.name for row in dispatch.FORWARD + dispatch.BACKWARD]
     assert compiled == [name for name in names if name not in ("torch", *absent)]
+
+
+CHOICES = [
+    (H100, (4096, 64), "cuda.warp"),
+    (H100, (4096, 4096), "cuda.block"),
+    (H100, (4096, 50_257), "cuda.cluster"),
+    (H100, (1, 151_936), "cuda.cluster"),
+    (H100, (128, 2**20), "cuda.grid"),
+    (H100, (1, 2**28), "cuda.online"),
+    (H100, (16, 21, 4096), "cuda.columns"),
+    (A100, (4096, 16_384), "cuda.block"),
+    (A100, (4096, 131_072), "cuda.grid"),
+]
+
+
+@pytest.mark.parametrize(("gpu", "shape", "name"), CHOICES)
+def test_the_choice_of_auto_spills_no_register(gpu, shape, name):
+    for dtype in (F32, BF16):
+        for table, backward in ((dispatch.FORWARD, False), (dispatch.BACKWARD, True)):
+            chosen = problem(gpu, shape, dtype, backward=backward)
+            row = choose(table, "auto", chosen)
+            assert backward or dtype != F32 or row.name == name
+            assert usage(row.plan(chosen).launches[-1].cubin())["STACK"] == 0
 
 
 FIRST_CALL = """

@@ -7,7 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES, on_backend
+from harness import DEVICE, DTYPES, on_backend, poison_next
+from rafters.softmax.cuda import grid
+from rafters.softmax.ops import SOFTMAX
 from softmax_checks import BACKWARD, FORWARD, check_backward, check_forward, served
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 WIDTHS = [
     1,  # no reduction at all
     7,  # less than a pack
+    10,  # a smaller pack divides it
     32,  # several rows to a warp
     197,  # ragged: each row has another head and tail
     256,
@@ -60,6 +63,15 @@ def test_more_rows_than_the_gpu_holds_at_once(backend, check):
     check(backend, normal(1201, wide(backend), dtype=torch.bfloat16))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("powers", [range(2, 9), range(9, 15), range(15, 25)], ids=str)
+def test_auto_on_both_sides_of_each_tile_size(check, dtype, powers):
+    for width in (2**power + step for power in powers for step in (-1, 0, 8)):
+        check("auto", normal(17 if width < 2**21 else 2, width, dtype=dtype))
+
+
 LAYOUTS = {
     "offset": lambda w, t: normal(3 * w + 1, dtype=t)[1:].view(3, w),
     "column slice": lambda w, t: normal(3, w + 6, dtype=t)[:, 1 : w - 2],
@@ -80,10 +92,31 @@ def test_layouts(backend, check, layout):
 
 @each_kernel
 def test_any_axis(backend, check):
-    x = normal(3, 37, 5)
+    x = normal(3, 37, 5) if DEVICE == "cuda" else normal(2, 7, 3)
     for dim in (0, 1, -3):
         check(backend, x, dim)
     check(backend, normal(wide(backend), 3, dtype=torch.float16), 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [21, 500, 9001])  # the last takes two reads
+def test_columns_in_packs_of_rows(check, dtype, width):
+    for inner in (4, 6, 7, 300):
+        check("cuda.columns", normal(3, width, inner, dtype=dtype), 1, scale=-0.5)
+    check("cuda.columns", normal(3, width, 44, dtype=dtype)[..., 2:-2], 1, log=True)
+    check("cuda.columns", normal(3, width, 40, dtype=dtype), 1, dtype=torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_grid_blocks_that_stop_waiting_get_the_same_bits(dtype):
+    x = normal(40, 1_000_003, dtype=dtype)
+    _, problem = SOFTMAX.select((x,), (1, 1.0, dtype), "cuda.grid")
+    expected = check_forward("cuda.grid", x)
+    poison_next(x)
+    assert torch.equal(grid.plan(problem, patience=0).bind()(x), expected)
 
 
 @each_kernel

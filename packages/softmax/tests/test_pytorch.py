@@ -174,6 +174,7 @@ def test_modes_see_the_operator():
             return func(*args, **(kwargs or {}))
 
     x = torch.randn(2, 8, device=DEVICE)
+    softmax(x)
     with Recorder():
         softmax(x)
     assert seen == [torch.ops.rafters.softmax.default]

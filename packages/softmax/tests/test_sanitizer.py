@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness import run
+from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX, SOFTMAX_BACKWARD
 
 SHAPES = [(5, 7), (5, 197), (3, 5003), (3, 70_001), (3, 37, 5), (1100, 35), (2, 2100, 40)]
@@ -20,10 +21,10 @@ def launch_all():
             inputs = tuple(torch.randn(shape, dtype=dtype).cuda() for _ in range(count))
             for name, reason in operator.refusals(inputs, (1, 1.0, dtype)).items():
                 if name.startswith("cuda") and not reason:
-                    operator(inputs, (1, 1.0, dtype), name)
+                    operator.call(inputs, (1, 1.0, dtype), name)
                     print(name)
-    # More rows than teams, so that the persistent kernel takes a second turn.
-    SOFTMAX((torch.randn(70, 70_001).cuda(),), (1, 1.0, torch.float32), "cuda.grid")
+    x = torch.randn(3, 70_001).cuda()
+    grid.plan(SOFTMAX.select((x,), (1, 1.0, x.dtype), "cuda.grid")[1], patience=0).bind()(x)
     torch.cuda.synchronize()
 
 
@@ -32,6 +33,8 @@ def launch_all():
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_sanitizer_is_clean(tool):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may not have
+        command += ["--report-api-errors", "no"]
     # Without the caching allocator, each tensor's bounds are known to the tool.
     output = run(*command, sys.executable, __file__, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert " 0 errors" in output.replace("(", " ")

@@ -40,14 +40,15 @@ def interleave(timers: Mapping[Key, Timer], samples: int) -> dict[Key, list[floa
     return {key: [taken[key] for taken in rounds] for key in timers}
 
 
-def _rotate(call: Call, copies: Sequence[Inputs], count: int) -> None:
-    """Results are held for one turn, so that their addresses rotate as the inputs' do."""
+def _rotate(call: Call, copies: Sequence[Inputs], count: int) -> torch.Tensor:
+    """Holds each result for a turn, so that their addresses rotate too. Returns the last."""
     results: deque[torch.Tensor] = deque(maxlen=len(copies))
     for inputs in itertools.islice(itertools.cycle(copies), count):
         results.append(call(*inputs))
+    return results[-1]
 
 
-def _device_seconds(run: Callable[[], None]) -> float:
+def _device_seconds(run: Callable[[], object]) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     run()  # keeps the GPU busy while the host submits the run that counts
     start.record()
@@ -62,7 +63,7 @@ class DeviceTimer:
 
     def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
         self._count = len(copies)
-        self._run: Callable[[], None] = lambda: _rotate(call, copies, self._count)
+        self._run: Callable[[], object] = lambda: _rotate(call, copies, self._count)
         self._run()
         estimate = self.sample()
         if estimate < _GRAPH_BELOW_SECONDS:
@@ -70,7 +71,11 @@ class DeviceTimer:
             self._count = round_up(calls, len(copies))
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                self._run()
+                last = _rotate(call, copies, self._count)
+            last.zero_()
+            graph.replay()
+            if not last.any():
+                raise RuntimeError("its kernels do not run on the current stream")
             self._run = graph.replay
             self._copies = copies  # the graph holds only their addresses
 

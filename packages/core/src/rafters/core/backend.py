@@ -3,20 +3,18 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
 from rafters.core.device import Gpu
+from rafters.core.plan import Plan
 from rafters.core.triton_launch import is_interpreting
 
 AUTO = "auto"
 FAMILIES = ("cuda", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OLDEST_CAPABILITY = (8, 0)
-
-Plan = Callable[..., Any]
-"""Takes a call's tensors, allocates the results, launches, and returns them."""
 
 
 class Problem(Protocol):

@@ -14,5 +14,10 @@ def next_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
+def previous_power_of_two(value: int) -> int:
+    """The largest power of two that is at most `value`, and at least 1."""
+    return 1 << max(value, 1).bit_length() - 1
+
+
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))

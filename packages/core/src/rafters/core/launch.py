@@ -1,37 +1,41 @@
 """Launches of CUDA kernels, with everything but the pointers and the stream worked out once."""
 
+import array
 import ctypes
 import functools
-import struct
 import threading
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from rafters.core.compiler import Program
 from rafters.core.device import Gpu
-from rafters.core.torch_private import device_and_stream_getters
+from rafters.core.torch_private import current_stream_getter
 
 _MAX_POINTERS = 32
 
+BoundLaunch = Callable[[tuple[torch.Tensor, ...]], None]
+"""Runs on the current stream. Its GPU must be the current device."""
+
 
 class Launch(Protocol):
-    """A kernel bound to its grid and scalar arguments."""
+    """A kernel with its grid and scalar arguments."""
 
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        """Runs on the current stream of the GPU it was planned for."""
+    def bind(self) -> BoundLaunch:
+        """Compiles and loads the kernel. Its GPU must be the current device."""
 
     def cubin(self) -> bytes:
         """Its machine code. Needs no GPU."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class CudaLaunch:
     """A launch of `kernel(Tensors tensors, Arguments arguments)`.
 
     `Tensors` is a struct of pointers, filled from the call's tensors in order. `arguments` holds
-    the bytes of the second struct. Nothing is compiled or loaded before the first call.
+    the bytes of the second struct.
     """
 
     gpu: Gpu
@@ -41,57 +45,53 @@ class CudaLaunch:
     arguments: bytes
     shared_bytes: int = 0
     cluster: int = 1
-    cooperative: bool = False
     overlap: bool = False
     """Start while the previous kernel drains. The kernel must call `await_previous_kernel()`."""
-    _bound: "_BoundLaunch | None" = field(default=None, init=False, repr=False)
-
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        if self._bound is None:
-            self._bound = _BoundLaunch(self, len(tensors))
-        self._bound.run(tensors)
 
     def cubin(self) -> bytes:
         return self.program.cubin()
 
-
-class _BoundLaunch:
-    """The driver's view of a `CudaLaunch`: a function, a configuration and argument buffers."""
-
-    def __init__(self, launch: CudaLaunch, pointer_count: int) -> None:
+    def bind(self) -> BoundLaunch:
         from cuda.bindings import driver
 
-        self._device = launch.gpu.index
-        self._function = _load(launch.program, self._device).function
-        self._config = _configuration(launch)
-        self._stream = 0
-        self._pointers = (ctypes.c_void_p * _MAX_POINTERS)()
+        device, per_thread = self.gpu.index, _PerThread(self)
+        function = _load(self.program, device).function
+        launch_kernel, current_stream = driver.cuLaunchKernelEx, current_stream_getter()
+
+        def run(tensors: tuple[torch.Tensor, ...]) -> None:
+            own = per_thread.buffers
+            if (stream := current_stream(device)) != own.stream:
+                own.config.hStream = own.stream = stream
+            pointers, i = own.pointers, 0
+            for x in tensors:
+                pointers[i] = x.data_ptr()
+                i += 1  # noqa: SIM113  (enumerate costs more than the loop)
+            if launch_kernel(own.config, function, own.address, 0)[0]:
+                _enter_context(device)  # a thread that has not used CUDA yet has none
+                _check(*launch_kernel(own.config, function, own.address, 0))
+
+        return run
+
+
+class _Buffers:
+    """What the driver reads during a launch."""
+
+    def __init__(self, launch: CudaLaunch) -> None:
+        self.config = _configuration(launch)
+        self.stream = 0
+        self.pointers = array.array("Q", [0] * _MAX_POINTERS)
         self._arguments = ctypes.create_string_buffer(launch.arguments)
         self._parameters = (ctypes.c_void_p * 2)(
-            ctypes.addressof(self._pointers), ctypes.addressof(self._arguments)
+            self.pointers.buffer_info()[0], ctypes.addressof(self._arguments)
         )
-        self._parameters_address = ctypes.addressof(self._parameters)
-        self._pack = struct.Struct(f"{pointer_count}P").pack_into
-        self._launch_kernel = driver.cuLaunchKernelEx
-        self._current_device, self._current_stream = device_and_stream_getters()
-        # The driver reads the buffers with the GIL released.
-        self._lock = threading.Lock()
+        self.address = ctypes.addressof(self._parameters)
 
-    def run(self, tensors: tuple[torch.Tensor, ...]) -> None:
-        if self._current_device() == self._device and not self._submit(tensors):
-            return
-        # Another device is current, or this thread has no context yet.
-        with torch.cuda.device(self._device):
-            _enter_context(self._device)
-            _check(self._submit(tensors))
 
-    def _submit(self, tensors: tuple[torch.Tensor, ...]) -> Any:
-        stream = self._current_stream(self._device)
-        with self._lock:
-            if stream != self._stream:
-                self._config.hStream = self._stream = stream
-            self._pack(self._pointers, 0, *map(torch.Tensor.data_ptr, tensors))
-            return self._launch_kernel(self._config, self._function, self._parameters_address, 0)[0]
+class _PerThread(threading.local):
+    """The driver reads the buffers with the GIL released, so threads cannot share them."""
+
+    def __init__(self, launch: CudaLaunch) -> None:
+        self.buffers = _Buffers(launch)
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,8 @@ def _load(program: Program, device: int) -> _Loaded:
     """Loads a program once per device, and lifts its default limits."""
     with _loading:
         if (program, device) not in _loaded:
-            with torch.cuda.device(device):
-                _enter_context(device)
-                _loaded[program, device] = _load_into_context(program, device)
+            _enter_context(device)
+            _loaded[program, device] = _load_into_context(program, device)
         return _loaded[program, device]
 
 
@@ -149,8 +148,6 @@ def _configuration(launch: CudaLaunch) -> Any:
     if launch.cluster > 1:
         size = attribute(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim
         size.x, size.y, size.z = launch.cluster, 1, 1
-    if launch.cooperative:
-        attribute(names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1
     if launch.overlap and launch.gpu.is_hopper:
         value = attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         value.programmaticStreamSerializationAllowed = 1

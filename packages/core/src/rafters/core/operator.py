@@ -2,24 +2,21 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
 import torch
 from torch.compiler import is_compiling
 
 import rafters
-from rafters.core.backend import AUTO, Backend, P, Plan, candidates, choose, refusal
-from rafters.core.torch_private import is_intercepted, is_transformed
+from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
+from rafters.core.plan_cache import Options, PlanCache, Tensors
+from rafters.core.torch_private import escapes_guards, is_intercepted, is_transformed, plain_apply
 
-MAX_PLANS = 1024
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("rafters", "FRAGMENT")
 _operators: dict[str, "Operator[Any]"] = {}
-
-Tensors = tuple[torch.Tensor, ...]
-Options = tuple[Any, ...]
 
 
 class Operator(Generic[P]):
@@ -51,11 +48,11 @@ class Operator(Generic[P]):
     ) -> None:
         self.table = table
         self._check, self._describe, self._reference = check, describe, reference
-        self._plans: dict[Hashable, Plan] = {}
+        self._direct_plans, self._dispatched_plans = PlanCache(), PlanCache()
         self._tensor_count = schema.partition("->")[0].count("Tensor")
 
         _library.define(name + schema)
-        _library.impl(name, self._run_flat, "CompositeExplicitAutograd")
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.rafters, name).default
         torch.library.register_fake(self.op, lambda *args: fake(*args[:-1]), lib=_library)
         if setup_context is None or backward is None:
@@ -63,18 +60,18 @@ class Operator(Generic[P]):
         torch.library.register_autograd(
             self.op, backward, setup_context=setup_context, lib=_library
         )
-        self._record = _autograd_function(name, self._run_flat, setup_context, backward)
+        self._record = _autograd_function(name, setup_context, backward)
         _operators[name] = self
 
-    def __call__(self, tensors: Tensors, options: Options, backend: str) -> Any:
-        if is_transformed():
-            return self._transformed(tensors, options, backend)
-        if is_compiling() or is_intercepted() or (key := _key(tensors, options, backend)) is None:
-            return self.op(*tensors, *self._checked(tensors, options, backend), backend)
-        for tensor in tensors:
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return self._record(*tensors, *self._checked(tensors, options, backend), backend)
-        return self._run(key, tensors, options, backend)
+    def call(self, tensors: Tensors, options: Options, backend: str) -> Any:
+        if is_compiling() or escapes_guards():
+            return self._dispatch(tensors, options, backend)
+        if (function := self._direct_plans.find(tensors, options, backend)) is None:
+            if is_intercepted() or not all(map(_is_plain, tensors)):
+                return self._dispatch(tensors, options, backend)
+            function = self._bind_with_autograd(tensors, options, backend)
+            self._direct_plans.add(tensors, options, backend, function)
+        return function(*tensors)
 
     def select(self, tensors: Tensors, options: Options, backend: str) -> tuple[Backend[P], P]:
         """The row of the table that serves a call, and the problem it is given."""
@@ -91,23 +88,26 @@ class Operator(Generic[P]):
             candidates(self.table, backend)
         return self._check(*tensors, *options)
 
-    def _run(self, key: Hashable, tensors: Tensors, options: Options, backend: str) -> Any:
-        try:
-            plan = self._plans[key]
-        except (KeyError, TypeError):  # an unhashable option is for `check` to name
-            plan = None
-        if plan is None:
-            row, problem = self.select(tensors, options, backend)
-            plan = row.plan(problem)
-            if key is not None:
-                if len(self._plans) >= MAX_PLANS:
-                    self._plans.clear()
-                self._plans[key] = plan
-        return plan(*tensors)
+    def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
+        row, problem = self.select(tensors, options, backend)
+        return row.plan(problem).bind()
 
-    def _run_flat(self, *args: Any) -> Any:
-        tensors, options = args[: self._tensor_count], args[self._tensor_count : -1]
-        return self._run(_key(tensors, options, args[-1]), tensors, options, args[-1])
+    def _bind_with_autograd(
+        self, tensors: Tensors, options: Options, backend: str
+    ) -> Callable[..., Any]:
+        run = self._bind(tensors, options, backend)
+        if not any(x.requires_grad for x in tensors):
+            return run
+        record, rest = self._record, (*self._checked(tensors, options, backend), backend)
+        return lambda *xs: record(*xs, (run, rest)) if torch.is_grad_enabled() else run(*xs)
+
+    def _run(self, *args: Any) -> Any:
+        """What the dispatcher calls."""
+        call = args[: self._tensor_count], args[self._tensor_count : -1], args[-1]
+        if (function := self._dispatched_plans.find(*call)) is None:
+            function = self._bind(*call)
+            self._dispatched_plans.add(*call, function)
+        return function(*call[0])
 
     def _save_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*inputs[: self._tensor_count])
@@ -119,9 +119,11 @@ class Operator(Generic[P]):
         )
         return (*pull_back(grad), *[None] * (len(ctx.options) + 1))
 
-    def _transformed(self, tensors: Tensors, options: Options, backend: str) -> Any:
-        """A registered operator would drop a tangent, so only plain PyTorch serves transforms."""
+    def _dispatch(self, tensors: Tensors, options: Options, backend: str) -> Any:
         options = self._checked(tensors, options, backend)
+        if not is_transformed():
+            return self.op(*tensors, *options, backend)
+        # A registered operator would drop a tangent, so only plain PyTorch serves transforms.
         if backend not in (AUTO, "torch"):
             raise ValueError(
                 f"backend={backend!r} cannot run under torch.func or forward-mode "
@@ -130,39 +132,33 @@ class Operator(Generic[P]):
         return self._reference(*tensors, *options)
 
 
-def _key(tensors: Tensors, options: Options, backend: str) -> Hashable:
-    """What a plan depends on. None unless all tensors are plain, with their values in memory."""
-    # The options' types are part of it because 1.0 == 1, and only one of them is a valid axis.
-    key = (backend, options, *map(type, options))
-    for x in tensors:
-        if type(x) not in _PLAIN_TYPES or x.is_neg():
-            return None
-        try:
-            address = x.data_ptr()
-            key += (x.shape, x.stride(), x.dtype, x.device, address % 16)
-        except RuntimeError:  # sparse, nested or batched
-            return None
-        if not address:  # empty, meta, or autograd's lazy zeros
-            return None
-    return key
+def _is_plain(x: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor whose values lie in memory."""
+    if type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_nested:
+        return False
+    try:
+        return x.data_ptr() != 0  # not empty, meta, or autograd's lazy zeros
+    except RuntimeError:  # sparse or batched
+        return False
 
 
 def _autograd_function(
-    name: str,
-    run: Callable[..., Any],
-    setup_context: Callable[..., None],
-    backward: Callable[..., Any],
+    name: str, setup_context: Callable[..., None], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """The operator's own derivative, recorded without a trip through the dispatcher."""
+    """Records the operator's derivative without a trip through the dispatcher.
+
+    It takes the tensors, then a pair: the bound plan, and the operator's other arguments. Autograd
+    ignores the surplus Nones that `backward` returns for those.
+    """
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = run(*inputs)
-        setup_context(ctx, inputs, output)
+        tensors, (run, rest) = inputs[:-1], inputs[-1]
+        output = run(*tensors)
+        setup_context(ctx, tensors + rest, output)
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"rafters_{name}", (torch.autograd.Function,), methods)
-    return function.apply  # type: ignore[no-any-return]
+    return plain_apply(type(f"rafters_{name}", (torch.autograd.Function,), methods))
 
 
 def backends(operator: str) -> tuple[str, ...]:

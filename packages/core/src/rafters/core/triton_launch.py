@@ -6,14 +6,15 @@ and it inspects every argument on every call. Here integers are always 64-bit ru
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from rafters.core.device import Gpu
-from rafters.core.torch_private import device_and_stream_getters
+from rafters.core.launch import BoundLaunch
+from rafters.core.torch_private import current_stream_getter
 
 Scalar = int | float | ctypes.c_double | tuple[int, ...]
 
@@ -31,7 +32,7 @@ def is_interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TritonLaunch:
     """A launch of `kernel(*pointers, *scalars, **constants)`. In the interpreter, `gpu` is None."""
 
@@ -42,12 +43,6 @@ class TritonLaunch:
     pointers: Sequence[Pointer]
     scalars: Sequence[Scalar]
     constants: Mapping[str, bool | int]
-    _run: Callable[..., None] | None = field(default=None, init=False, repr=False)
-
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        if self._run is None:
-            self._run = self._bind()
-        self._run(*tensors)
 
     def cubin(self) -> bytes:
         return bytes(self._compiled().asm["cubin"])
@@ -62,7 +57,7 @@ class TritonLaunch:
             self.gpu, self.kernel, self.warps, tuple(self.pointers), scalar_types, self._constants()
         )
 
-    def _bind(self) -> Callable[..., None]:
+    def bind(self) -> BoundLaunch:
         values = [s.value if isinstance(s, ctypes.c_double) else s for s in self.scalars]
         rest = (*values, *self._constants())
         if self.gpu is None or is_interpreting():
@@ -70,19 +65,13 @@ class TritonLaunch:
 
             # A GPU does not warn of overflow or NaN; the interpreter's NumPy would.
             quietly = np.errstate(all="ignore")
-            return quietly(lambda *tensors: self.kernel[(self.programs,)](*tensors, *rest))
+            return quietly(lambda tensors: self.kernel[(self.programs,)](*tensors, *rest))
 
-        device = self.gpu.index
-        current_device, current_stream = device_and_stream_getters()
-        with torch.cuda.device(device):
-            runner = self._compiled()[(self.programs, 1, 1)]
+        device, current_stream = self.gpu.index, current_stream_getter()
+        runner = self._compiled()[(self.programs, 1, 1)]
 
-        def run(*tensors: torch.Tensor) -> None:
-            if current_device() == device:
-                runner(*map(torch.Tensor.data_ptr, tensors), *rest, stream=current_stream(device))
-            else:
-                with torch.cuda.device(device):
-                    run(*tensors)
+        def run(tensors: tuple[torch.Tensor, ...]) -> None:
+            runner(*map(torch.Tensor.data_ptr, tensors), *rest, stream=current_stream(device))
 
         return run
 
@@ -114,4 +103,6 @@ def _compile(
     )
     major, minor = gpu.capability
     target = GPUTarget("cuda", 10 * major + minor, 32)
-    return triton.compile(source, target=target, options={"num_warps": warps})
+    return triton.compile(
+        source, target=target, options={"num_warps": warps, "enable_fp_fusion": True}
+    )

@@ -4,8 +4,9 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 
-from rafters.core.backend import Backend, Plan
+from rafters.core.backend import Backend
 from rafters.core.device import MAX_BLOCKS
+from rafters.core.plan import Plan, TorchPlan
 from rafters.softmax import reference
 from rafters.softmax.cuda import block, cluster, columns, grid, online, three_pass, warp
 from rafters.softmax.problem import Problem
@@ -35,13 +36,14 @@ def _kernel(
 
 
 def _torch(problem: Problem) -> Plan:
-    return partial(
+    function = partial(
         reference.backward if problem.backward else reference.forward,
         dim=problem.dim,
         scale=problem.scale,
         dtype=problem.output.dtype,
         log=problem.log,
     )
+    return TorchPlan(function)
 
 
 def _triton(name: str) -> Planner:
@@ -55,16 +57,14 @@ def _block_per_row(problem: Problem) -> str | None:
     return None
 
 
-def _inner_axis(problem: Problem) -> bool:
-    return problem.output.column_stride > 1
-
-
 _BOTH_WAYS = (
-    _kernel("cuda.columns", columns.plan, preferred=_inner_axis),
-    _kernel("cuda.warp", warp.plan, warp.refusal),
-    _kernel("cuda.block", block.plan, _block_per_row, block.refusal),
-    _kernel("cuda.cluster", cluster.plan, _block_per_row, cluster.refusal),
-    _kernel("cuda.grid", grid.plan, _block_per_row, grid.refusal),
+    _kernel("cuda.columns", columns.plan, preferred=columns.is_fastest),
+    _kernel("cuda.warp", warp.plan, warp.refusal, preferred=warp.is_fastest),
+    _kernel("cuda.block", block.plan, _block_per_row, block.refusal, preferred=block.is_fastest),
+    _kernel(
+        "cuda.cluster", cluster.plan, _block_per_row, cluster.refusal, preferred=cluster.is_fastest
+    ),
+    _kernel("cuda.grid", grid.plan, _block_per_row, grid.refusal, preferred=grid.is_fastest),
     _kernel("cuda.online", online.plan, _block_per_row),
     _kernel("triton.fused", _triton("fused"), tiles.fused_refusal),
     _kernel("triton.online", _triton("online"), _block_per_row),

@@ -7,7 +7,8 @@ import torch
 
 from rafters.core.backend import AUTO, family_of
 from rafters.core.checks import check_dtype, check_tensor, checked_axis, checked_finite
-from rafters.core.operator import Operator, Options
+from rafters.core.operator import Operator
+from rafters.core.plan_cache import Options
 from rafters.softmax import dispatch, reference
 from rafters.softmax.problem import Problem, describe
 
@@ -31,7 +32,7 @@ def softmax(
         backend: `"auto"`, a family (`"cuda"`, `"triton"`, `"torch"`), or one of
             `rafters.core.backends("softmax")`. One that cannot serve the input raises ValueError.
     """
-    return SOFTMAX((x,), (dim, scale, _result_dtype(x, dtype)), backend)  # type: ignore[no-any-return]
+    return SOFTMAX.call((x,), (dim, scale, _result_dtype(x, dtype)), backend)  # type: ignore[no-any-return]
 
 
 def log_softmax(
@@ -43,13 +44,13 @@ def log_softmax(
     backend: str = AUTO,
 ) -> torch.Tensor:
     """The logarithm of `softmax`, without its underflow. The arguments are the same."""
-    return LOG_SOFTMAX((x,), (dim, scale, _result_dtype(x, dtype)), backend)  # type: ignore[no-any-return]
+    return LOG_SOFTMAX.call((x,), (dim, scale, _result_dtype(x, dtype)), backend)  # type: ignore[no-any-return]
 
 
 def _result_dtype(x: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None or not isinstance(x, torch.Tensor):
         return dtype
-    if torch.is_autocast_enabled("cuda") and x.is_cuda and x.dtype != torch.float64:
+    if torch.is_autocast_enabled() and x.is_cuda and x.dtype != torch.float64:
         return torch.float32
     return x.dtype
 
@@ -100,7 +101,7 @@ def _register(name: str, *, log: bool) -> tuple[Operator[Problem], Operator[Prob
 
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (y,) = ctx.saved_tensors
-        return gradient((grad, y), ctx.options, ctx.family), None, None, None, None
+        return gradient.call((grad, y), ctx.options, ctx.family), None, None, None, None
 
     forward = Operator(
         name,

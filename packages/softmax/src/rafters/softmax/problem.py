@@ -6,7 +6,7 @@ import torch
 
 from rafters.core.device import Gpu, gpu_of
 from rafters.core.layout import Rows, View, rows_along
-from rafters.core.plan import Allocator, result_allocator
+from rafters.core.plan import Buffer
 from rafters.softmax.reference import is_extreme
 
 
@@ -18,9 +18,12 @@ class Problem:
     dim: int
     scale: float
     log: bool
-    device: torch.device
     gpu: Gpu | None
-    allocate: Allocator
+    result: Buffer
+
+    @property
+    def device(self) -> torch.device:
+        return self.result.device
 
     @property
     def width(self) -> int:
@@ -76,7 +79,6 @@ def describe(
         dim=dim,
         scale=scale,
         log=log,
-        device=first.device,
         gpu=gpu_of(first.device),
-        allocate=result_allocator(first, dtype),
+        result=Buffer(tuple(first.shape), dtype, first.device),
     )

@@ -14,10 +14,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void softmax_cluster(Tensors tensor
   const u32 thread = blockIdx.x % CLUSTER * blockDim.x + threadIdx.x;
   const int warps = CLUSTER * warp_count();
 
-  if (threadIdx.x == 0) {
-    arrived.init(1);
-    arrived.arrive_expecting(warps * sizeof(u64));
-  }
+  if (threadIdx.x == 0) arrived.init(1);
   cluster_arrive();
 
   const Share share(tensors, Row(args, blockIdx.x / CLUSTER), args.width, thread);
@@ -27,6 +24,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void softmax_cluster(Tensors tensor
 
   // All barriers exist by now. No block leaves before its last message has come.
   cluster_wait();
+  if (threadIdx.x == 0) arrived.arrive_expecting(warps * sizeof(u64));
   if (lane_index() < CLUSTER) {
     send_to_peer(lane_index(), &slots[thread / WARP], partial, &arrived);
   }

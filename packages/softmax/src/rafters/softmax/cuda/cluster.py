@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from rafters.core.device import WARP
-from rafters.core.integers import ceil_div, clamp, next_power_of_two
+from rafters.core.integers import clamp, previous_power_of_two
 from rafters.core.plan import KernelPlan
 from rafters.softmax.cuda.plan import MAX_THREADS, Tile, full_packs, gpu, launch, row_pack, tile_of
 from rafters.softmax.problem import Problem
 
 _MAX_CLUSTER = 16
+_MIN_THREADS = 128  # smaller blocks are bound by the rate at which they start
 
 
 def refusal(problem: Problem) -> str | None:
@@ -20,17 +21,27 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
+def is_fastest(problem: Problem) -> bool:
+    """While an SM holds two blocks, one can load as the other waits."""
+    tile, size = choose_tile(problem)
+    return tile.threads(problem.width, size) <= MAX_THREADS // 2
+
+
 def choose_tile(problem: Problem) -> tuple[Tile, int]:
-    """The tile, and the blocks in a cluster."""
+    """The tile, and the blocks in a cluster. Small blocks win, until the cluster is full."""
     pack = row_pack(problem)
-    tile = tile_of(problem, pack, full_packs(problem, pack))
-    return tile, clamp(
-        next_power_of_two(ceil_div(tile.threads(problem.width), 256)), 2, _MAX_CLUSTER
+    full, half = (tile_of(problem, pack, full_packs(problem, pack) // n) for n in (1, 2))
+    leaves_sms_idle = problem.rows.count * _MAX_CLUSTER <= gpu(problem).sm_count
+    is_short = problem.width <= 16384 or (
+        leaves_sms_idle and half.threads(problem.width, _MAX_CLUSTER) <= MAX_THREADS // 2
     )
+    tile = half if is_short else full
+    size = previous_power_of_two(tile.threads(problem.width) // _MIN_THREADS)
+    return tile, clamp(size, 2, _MAX_CLUSTER)
 
 
-def plan(problem: Problem, choice: tuple[Tile, int] | None = None) -> KernelPlan:
-    tile, size = choice or choose_tile(problem)
+def plan(problem: Problem) -> KernelPlan:
+    tile, size = choose_tile(problem)
     threads = tile.threads(problem.width, size)
     kernel = launch(
         problem,
@@ -41,4 +52,4 @@ def plan(problem: Problem, choice: tuple[Tile, int] | None = None) -> KernelPlan
         shared_bytes=8 * size * threads // WARP,
         CLUSTER=size,
     )
-    return KernelPlan([replace(kernel, cluster=size)], problem.allocate)
+    return KernelPlan([replace(kernel, cluster=size)], problem.result)

@@ -1,51 +1,112 @@
 // Softmax over an axis that is not the last. Neighbouring rows are then neighbours in memory, so
-// neighbouring lanes take different rows, and `parts` threads of the block share each row. One
-// read if the block's registers hold its rows, else two. Bound by memory.
+// one access takes a column of ROWS rows, neighbouring lanes take the next rows, and `parts`
+// threads of the block share each row. One read if the block's registers hold its rows, else two.
+// Bound by memory.
+//
+// Settings:
+//   ROWS       rows per thread
+//   RESIDENT   the block's registers hold its rows
 #include "math.cuh"
 
-static_assert(PACK == 1 && LANES == 1, "a thread reduces single columns of its own row");
+static_assert(PACK == 1 && LANES == 1, "a thread reduces single columns of its own rows");
 
-// A tree over the threads of one row, which lie `spacing` apart.
-__device__ Partial merge_parts(const Scale& scale, Partial own, u32 spacing, Partial* slots) {
-  slots[threadIdx.x] = own;
-  for (u32 half = blockDim.x / 2; half >= spacing; half /= 2) {
+// Columns `first`, `first + parts`, ... of a thread's rows.
+class Panel {
+ public:
+  __device__ Panel(const Tensors& tensors, const Arguments& args, const Row& row, i64 first, i64 end)
+      : args_(args), row_(row.from(first)), left_(min(end - first, i64(args.chunk))) {
+#pragma unroll
+    for (int t = 0; t < INPUTS; ++t) {
+      const In* source = tensors.inputs[t] + row_.offsets[t];
+#pragma unroll
+      for (int j = 0; j < PACKS; ++j, source = pinned(source + step(t))) {
+        packs_[t][j] = padding<ROWS>();
+        if (holds(j)) packs_[t][j] = with_sign(load<ROWS>(source));
+      }
+    }
+  }
+
+  __device__ Partial reduce(int r) const {
+    Tile tile;
+#pragma unroll
+    for (int j = 0; j < INPUTS * PACKS; ++j) {
+      tile.packs[j / PACKS][j % PACKS] = packs_[j / PACKS][j % PACKS].element(r);
+    }
+    return Work(args_.scale, tile).reduce();
+  }
+
+  __device__ void write(Out* output, const Formula (&formulas)[ROWS]) {
+    Out* target = output + row_.offsets[OUTPUT];
+#pragma unroll
+    for (int j = 0; j < PACKS; ++j, target = pinned(target + step(OUTPUT))) {
+#pragma unroll
+      for (int t = 0; t < INPUTS; ++t) packs_[t][j].forget();
+      float values[ROWS];
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) {
+        values[r] = formulas[r](args_.scale, packs_[0][j][r], packs_[INPUTS - 1][j][r]);
+      }
+      if (holds(j)) store(target, Pack<Out, ROWS>::from(values));
+    }
+  }
+
+ private:
+  __device__ bool holds(int j) const { return j * int(args_.parts) < left_; }
+  __device__ i64 step(int tensor) const { return args_.parts * row_.steps[tensor]; }
+
+  const Arguments& args_;
+  Row row_;
+  int left_;
+  Pack<In, ROWS> packs_[INPUTS][PACKS];
+};
+
+// A tree over the threads that share rows, which lie `spacing` apart. It works on all of the
+// block's rows at once, so that each level keeps as many threads busy as it can.
+__device__ void merge_parts(const Scale& scale, const Partial (&own)[ROWS], u32 spacing,
+                            Formula (&formulas)[ROWS]) {
+  extern __shared__ Partial slots[];
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) slots[threadIdx.x * ROWS + r] = own[r];
+  for (u32 half = blockDim.x * ROWS / 2; half >= spacing * ROWS; half /= 2) {
     __syncthreads();
-    if (threadIdx.x < half) {
-      const Partial other = slots[threadIdx.x + half];
-      const float max = fmaxf(own.max, other.max);
-      own = {max, sum_under(scale, own, max) + sum_under(scale, other, max)};
-      slots[threadIdx.x] = own;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < half; i += blockDim.x) {
+      slots[i] = combine(scale, slots[i], slots[i + half]);
     }
   }
   __syncthreads();
-  return slots[threadIdx.x & (spacing - 1)];
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) formulas[r] = slots[(threadIdx.x & (spacing - 1)) * ROWS + r];
 }
 
 extern "C" __global__ __maxnreg__(REGISTERS) void softmax_columns(Tensors tensors, Arguments args) {
-  extern __shared__ Partial slots[];
-  const u32 rows_per_block = blockDim.x / args.parts, part = threadIdx.x / rows_per_block;
-  const u64 index = u64(blockIdx.x) * rows_per_block + threadIdx.x % rows_per_block;
+  const u32 spacing = blockDim.x / args.parts, part = threadIdx.x / spacing;
+  const u64 index = (u64(blockIdx.x) * spacing + threadIdx.x % spacing) * ROWS;
   const Row row(args, index);
-  const auto share_from = [&](i64 column) {
-    const int width = index < args.rows ? min(args.width - column, i64(args.chunk)) : 0;
-    return Share(tensors, row.from(column), width, part, args.parts);
-  };
+  const i64 end = index < args.rows ? args.width : 0;
+  Partial partials[ROWS];
+  Formula formulas[ROWS];
   await_previous_kernel();
 
   if constexpr (RESIDENT) {
-    const Share share = share_from(0);
-    Work work(args.scale, share.load());
-    work.write(share, merge_parts(args.scale, work.reduce(), rows_per_block, slots));
+    Panel panel(tensors, args, row, part, end);
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) partials[r] = panel.reduce(r);
+    merge_parts(args.scale, partials, spacing, formulas);
+    panel.write(tensors.output, formulas);
   } else {
-    RunningPartial running;
-    i64 column = 0;
-    for (; column < args.width; column += args.chunk) {
-      running.add(args.scale, Work(args.scale, share_from(column).load()).reduce());
+    RunningPartial running[ROWS];
+    i64 column = part;
+    for (; column < end; column += args.chunk) {
+      const Panel panel(tensors, args, row, column, end);
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) running[r].add(args.scale, panel.reduce(r));
     }
-    const Partial total = merge_parts(args.scale, running.total(), rows_per_block, slots);
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) partials[r] = running[r].total();
+    merge_parts(args.scale, partials, spacing, formulas);
     while ((column -= args.chunk) >= 0) {
-      const Share share = share_from(column);
-      Work(args.scale, share.load()).write(share, total);
+      Panel(tensors, args, row, column, end).write(tensors.output, formulas);
     }
   }
 }

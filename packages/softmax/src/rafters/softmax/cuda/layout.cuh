@@ -33,9 +33,10 @@ struct Arguments {
     i64 column, batch[AXES];
   } strides[INPUTS + 1];
   Scale scale;
-  u32 parts;   // blocks that share a row
-  u32 chunk;   // columns that a streaming block holds at once
-  u32 phases;  // see online.cu
+  u32 parts;     // blocks or threads that share a row
+  u32 chunk;     // columns that a streaming block holds at once
+  u32 phases;    // what this launch does, where a call takes two
+  u32 patience;  // see grid.cu
 };
 
 __device__ constexpr bool is_dense(int tensor) { return DENSE >> tensor & 1; }

@@ -31,6 +31,11 @@ __device__ inline float sum_under(const Scale& scale, Partial partial, float max
   return BACKWARD ? partial.sum : partial.sum * weight(scale, partial.max, max);
 }
 
+__device__ inline Partial combine(const Scale& scale, Partial a, Partial b) {
+  const float max = fmaxf(a.max, b.max);
+  return {max, sum_under(scale, a, max) + sum_under(scale, b, max)};
+}
+
 // A warp merges encoded partials in a fixed order, so all warps of a row get the same bits.
 __device__ inline Partial merge(const Scale& scale, const u64* partials, int count) {
   Partial own = {LOWEST_MAX, 0.f};
@@ -82,10 +87,29 @@ __device__ float sum_elements(Term term) {
   constexpr int CHAINS = ELEMENTS < 4 ? 1 : 4;
   float sums[CHAINS];
 #pragma unroll
-  for (int i = 0; i < ELEMENTS; ++i) sums[i % CHAINS] = i < CHAINS ? term(i) : sums[i % CHAINS] + term(i);
+  for (int i = 0; i < ELEMENTS; ++i) {
+    sums[i % CHAINS] = i < CHAINS ? term(i) : sums[i % CHAINS] + term(i);
+  }
   if constexpr (CHAINS == 4) return warp_sum<LANES>((sums[0] + sums[1]) + (sums[2] + sums[3]));
   return warp_sum<LANES>(sums[0]);
 }
+
+// The result for one element, given its row's merged partial.
+class Formula {
+ public:
+  __device__ Formula() {}
+  __device__ Formula(Partial row)
+      : max_(row.max), total_(BACKWARD ? row.sum : LOG ? logf(row.sum) : reciprocal(row.sum)) {}
+
+  // `first` is x or the gradient; only the backward reads `y`.
+  __device__ float operator()(const Scale& scale, float first, float y) const {
+    if (!BACKWARD) return LOG ? gap(scale, first, max_) - total_ : weight(scale, first, max_) * total_;
+    return scaled(scale, LOG ? first - fast_exp2(y * float(LOG2_E)) * total_ : y * (first - total_));
+  }
+
+ private:
+  float max_, total_;
+};
 
 class Work {
  public:
@@ -97,27 +121,20 @@ class Work {
       return {0.f, sum_elements([&](int i) { return tile_(0, i) * (LOG ? 1.f : tile_(1, i)); })};
     } else {
       max_ = warp_max<LANES>(tile_.max());
-      return {max_, sum_elements([&](int i) { return kept_[i] = weight(scale_, tile_(0, i), max_); })};
+      const auto term = [&](int i) { return kept_[i] = weight(scale_, tile_(0, i), max_); };
+      return {max_, sum_elements(term)};
     }
   }
 
   // With KEEP, `reduce` must have run.
   __device__ void write(const Share& share, Partial row) {
-    if constexpr (!KEEP) tile_.forget();
-    if constexpr (BACKWARD) {
-      share.store([&](int i) {
-        const float grad = tile_(0, i), y = tile_(1, i);
-        return scaled(scale_, LOG ? grad - fast_exp2(y * float(LOG2_E)) * row.sum : y * (grad - row.sum));
-      });
-    } else if constexpr (LOG) {
-      const float log_sum = logf(row.sum);
-      share.store([&](int i) { return gap(scale_, tile_(0, i), row.max) - log_sum; });
-    } else if constexpr (KEEP) {
-      const float factor = weight(scale_, max_, row.max) * reciprocal(row.sum);
+    const Formula formula(row);
+    if constexpr (KEEP) {
+      const float factor = formula(scale_, max_, 0.f);
       share.store([&](int i) { return kept_[i] * factor; });
     } else {
-      const float factor = reciprocal(row.sum);
-      share.store([&](int i) { return weight(scale_, tile_(0, i), row.max) * factor; });
+      tile_.forget();
+      share.store([&](int i) { return formula(scale_, tile_(0, i), tile_(INPUTS - 1, i)); });
     }
   }
 

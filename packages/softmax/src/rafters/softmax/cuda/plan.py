@@ -12,7 +12,6 @@ from rafters.core.launch import CudaLaunch
 from rafters.softmax.problem import Problem
 
 MAX_THREADS = 1024
-KNOBS = {"PDL": 0, "LD": 0, "ST": 0, "LINE_PACKS": 8}
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,11 @@ class Tile:
     lanes: int = WARP
     keep: bool = False
     registers: int = 64
+    line: int = 8
 
     def slack(self, width: int) -> int:
         """The packs that a ragged row may leave idle, to begin on a cache line."""
-        return KNOBS["LINE_PACKS"] - 1 if width % self.pack else 0
+        return self.line - 1 if width % self.pack else 0
 
     def threads(self, width: int, blocks: int = 1) -> int:
         """The block size at which `blocks` blocks hold a row."""
@@ -42,8 +42,9 @@ def gpu(problem: Problem) -> Gpu:
 
 
 def row_pack(problem: Problem) -> int:
-    """Columns per access. Rows that are mostly edge are better read column by column."""
-    return 1 if problem.width % problem.pack and problem.width < 16 * problem.pack else problem.pack
+    """Columns per access. Rows that would be mostly edge take a pack that divides them."""
+    is_short = problem.width < 16 * problem.pack
+    return math.gcd(problem.width, problem.pack) if is_short else problem.pack
 
 
 def full_packs(problem: Problem, pack: int) -> int:
@@ -77,13 +78,14 @@ def program(
         "LOG": problem.log,
         "PACK": pack,
         **more,
-        **KNOBS,
     }
     source = Path(__file__).with_name(f"{name}.cu")
     return Program(source, f"softmax_{name}", gpu(problem).arch, tuple(settings.items()), libraries)
 
 
-def arguments(problem: Problem, parts: int = 1, chunk: int = 0, phases: int = 0) -> bytes:
+def arguments(
+    problem: Problem, parts: int = 1, chunk: int = 0, phases: int = 0, patience: int = 0
+) -> bytes:
     """The bytes of `Arguments` in layout.cuh."""
     rows, scale = problem.rows, problem.remaining_scale
     integers = [rows.count, rows.width, *rows.batch_sizes]
@@ -91,7 +93,9 @@ def arguments(problem: Problem, parts: int = 1, chunk: int = 0, phases: int = 0)
         integers += [view.column_stride, *view.batch_strides]
     narrow = 0.0 if problem.extreme else scale
     scales = (scale, narrow, 2 * math.log2(math.e) * narrow)
-    return struct.pack(f"{len(integers)}q dff III 0q", *integers, *scales, parts, chunk, phases)
+    return struct.pack(
+        f"{len(integers)}q dff 4I", *integers, *scales, parts, chunk, phases, patience
+    )
 
 
 def launch(
@@ -105,6 +109,7 @@ def launch(
     parts: int = 1,
     chunk: int = 0,
     phases: int = 0,
+    patience: int = 0,
     **more: Setting,
 ) -> CudaLaunch:
     """A launch of a kernel that is built on math.cuh."""
@@ -116,11 +121,10 @@ def launch(
         PACKS=tile.packs,
         LANES=tile.lanes,
         RAGGED=problem.width % tile.pack != 0,
+        LINE=tile.line,
         KEEP=tile.keep,
         REGISTERS=tile.registers,
         **more,
     )
-    packed = arguments(problem, parts, chunk, phases)
-    return CudaLaunch(
-        gpu(problem), tiled, blocks, threads, packed, shared_bytes, overlap=KNOBS["PDL"] > 0
-    )
+    packed = arguments(problem, parts, chunk, phases, patience)
+    return CudaLaunch(gpu(problem), tiled, blocks, threads, packed, shared_bytes, overlap=True)

@@ -36,7 +36,7 @@ class Variant:
             problem, "three_pass", pack, self.libraries, REDUCTION=self.reduction, THREADS=threads
         )
         launch = CudaLaunch(gpu(problem), kernel, blocks, threads, arguments(problem))
-        return KernelPlan([launch], problem.allocate)
+        return KernelPlan([launch], problem.result)
 
 
 VARIANTS = {

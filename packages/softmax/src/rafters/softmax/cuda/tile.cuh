@@ -10,6 +10,7 @@
 //   PACK     columns per access
 //   PACKS    packs per thread
 //   LANES    lanes of a warp that work on one row
+//   LINE     a ragged row's accesses begin on a multiple of this many packs
 //   RAGGED   the width is no multiple of PACK, so rows have edges
 //   SIGN     the scale's sign, applied as the forward loads. The rest sees a positive scale.
 #pragma once
@@ -22,6 +23,21 @@ constexpr int BODY = PACK * PACKS;
 constexpr int ELEMENTS = BODY + RAGGED;
 
 static_assert(!RAGGED || LANES >= 2 * (PACK - 1), "each edge column needs a lane");
+
+// What adds nothing to a row's sum.
+template <int N>
+__device__ Pack<In, N> padding() {
+  return Pack<In, N>::filled(BACKWARD ? 0.f : -infinity());
+}
+
+template <int N>
+__device__ Pack<In, N> with_sign(const Pack<In, N>& pack) {
+  if (SIGN == 1) return pack;
+  float values[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = pack[i] * SIGN;
+  return Pack<In, N>::from(values);
+}
 
 struct Tile {
   Pack<In, PACK> packs[INPUTS][PACKS];
@@ -50,28 +66,28 @@ struct Tile {
 
 class Share {
  public:
-  // The thread holds packs `first`, `first + step`, ... of the row's next `width` columns.
-  __device__ Share(const Tensors& tensors, const Row& row, int width, int first, int step)
-      : tensors_(tensors), row_(row), first_(first), step_(step), count_(u32(width) / PACK) {
+  // Of the row's next `width` columns, each warp takes a run of consecutive packs. `thread` counts
+  // through all blocks of the row.
+  __device__ Share(const Tensors& tensors, const Row& row, int width, u32 thread)
+      : tensors_(tensors),
+        row_(row),
+        first_(thread / LANES * (LANES * PACKS) + thread % LANES),
+        count_(u32(width) / PACK) {
     if constexpr (RAGGED) {
       const u32 start = u32(row.offsets[OUTPUT]);
       head_ = min(int(-start % PACK), width);
       count_ = u32(width - head_) / PACK;
-      edge_ = first < head_ ? first : first + count_ * PACK;
-      if (first >= LANES || edge_ >= width) edge_ = -1;
+      edge_ = first_ < head_ ? first_ : first_ + count_ * PACK;
+      if (first_ >= LANES || edge_ >= width) edge_ = -1;
       // Idle the first lanes, so that each warp's accesses begin on a cache line.
-      first_ -= (start + head_) / PACK % LINE_PACKS;
+      first_ -= (start + head_) / PACK % LINE;
     }
   }
-
-  // Each warp takes a run of consecutive packs. `thread` counts through all blocks of the row.
-  __device__ Share(const Tensors& tensors, const Row& row, int width, u32 thread)
-      : Share(tensors, row, width, thread / LANES * (LANES * PACKS) + thread % LANES, LANES) {}
 
   __device__ Tile load() const {
     const In* sources[INPUTS];
 #pragma unroll
-    for (int input = 0; input < INPUTS; ++input) sources[input] = origin(tensors_.inputs[input], input);
+    for (int t = 0; t < INPUTS; ++t) sources[t] = origin(tensors_.inputs[t], t);
     Tile tile;
     fill(tile, [&](int input, int j) {
       const In* source = sources[input] + offset(input, j);
@@ -82,25 +98,28 @@ class Share {
     return tile;
   }
 
-  // Starts to load `tile` without taking its registers. `collect` completes it.
-  template <class Stage>
-  __device__ void prefetch(Tile& tile, Stage* stage) const {
-    const u32 target = pinned(shared_address(stage + slot(0, 0)));
+  // Starts to copy the tile to shared memory, where it takes no register. It must have no edge.
+  template <class Slot>
+  __device__ void stage(Slot* slots) const {
+    const u32 target = pinned(shared_address(slots + slot(0, 0)));
 #pragma unroll
     for (int input = 0; input < INPUTS; ++input) {
       const auto* source = origin(tensors_.inputs[input], input);
 #pragma unroll
       for (int j = 0; j < PACKS; ++j) {
-        const u32 address = target + (input * PACKS + j) * WARP * sizeof(Stage);
-        if (holds(j)) copy_async<Stage::SIZE>(address, source + offset(input, j));
+        const u32 address = target + (input * PACKS + j) * WARP * sizeof(Slot);
+        if (holds(j)) copy_async<Slot::SIZE>(address, source + offset(input, j));
       }
     }
-    load_edges(tile);
   }
 
-  __device__ void collect(Tile& tile, const Pack<In, PACK>* stage) const {
-    await_copies();
-    fill(tile, [&](int input, int j) { return stage[slot(input, j)]; });
+  // After `await_copies()`.
+  __device__ Tile staged(const Pack<In, PACK>* slots) const {
+    Tile tile;
+    fill(tile, [&](int input, int j) { return slots[slot(input, j)]; });
+#pragma unroll
+    for (int input = 0; input < INPUTS; ++input) tile.edges[input] = padding<1>();
+    return tile;
   }
 
   // Writes `result(element)` for each element of the tile that is a column of the row.
@@ -122,7 +141,9 @@ class Share {
   }
 
  private:
-  __device__ bool holds(int j) const { return first_ + j * step_ < count_ && (j || !RAGGED || first_ >= 0); }
+  __device__ bool holds(int j) const {
+    return first_ + j * LANES < count_ && (j || !RAGGED || first_ >= 0);
+  }
 
   // Where this thread's first pack would be.
   template <class T>
@@ -131,25 +152,10 @@ class Share {
   }
 
   // From there to its pack j.
-  __device__ i64 offset(int tensor, int j) const { return j * (step_ * PACK * row_.steps[tensor]); }
+  __device__ i64 offset(int tensor, int j) const { return j * LANES * PACK * row_.steps[tensor]; }
 
   __device__ static int slot(int input, int j) {
     return ((warp_index() * INPUTS + input) * PACKS + j) * WARP + lane_index();
-  }
-
-  // What adds nothing to a row's sum.
-  template <int N>
-  __device__ static Pack<In, N> padding() {
-    return Pack<In, N>::filled(BACKWARD ? 0.f : -infinity());
-  }
-
-  template <int N>
-  __device__ static Pack<In, N> with_sign(const Pack<In, N>& pack) {
-    if (SIGN == 1) return pack;
-    float values[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = pack[i] * SIGN;
-    return Pack<In, N>::from(values);
   }
 
   template <class Fetch>
@@ -177,7 +183,7 @@ class Share {
 
   Tensors tensors_;
   Row row_;
-  int first_, step_, count_;
+  int first_, count_;  // its first pack, and the packs of the row
   int head_ = 0;
   int edge_ = -1;  // this thread's edge column
 };

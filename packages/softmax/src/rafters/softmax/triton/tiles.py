@@ -60,4 +60,4 @@ def _plan(problem: Problem, kernel: Any, rows: int, columns: int, per_warp: int)
             "EXTREME": problem.extreme,
         },
     )
-    return KernelPlan([launch], problem.allocate)
+    return KernelPlan([launch], problem.result)

@@ -61,7 +61,9 @@ class Job:
     def _ours(self, backend: str) -> Call:
         dim, function = self._dim, log_softmax if self._log else softmax
         if self.is_gradient:
-            return lambda grad, y: ops.SOFTMAX_BACKWARD((grad, y), (dim, 1.0, y.dtype), backend)
+            return lambda grad, y: ops.SOFTMAX_BACKWARD.call(
+                (grad, y), (dim, 1.0, y.dtype), backend
+            )
         return lambda x: function(x, dim, backend=backend)
 
     def _liger(self) -> Call:

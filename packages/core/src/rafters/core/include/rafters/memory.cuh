@@ -24,22 +24,26 @@ __device__ inline u32 pinned(u32 address) {
 // A kernel launched with `overlap` calls this before it touches global memory.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (config::PDL >= 1) asm volatile("griddepcontrol.wait;" ::: "memory");
-  if constexpr (config::PDL == 2) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// `source` is aligned to the pack's size.
+// Lets the next kernel start now, if it was launched with `overlap`.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// `source` is aligned to the pack's size. On Hopper, streaming and no-allocate hints only slow it.
 template <int N, class T>
 __device__ Pack<T, N> load(const T* source) {
   Pack<T, N> pack;
   u32* w = pack.words;
   if constexpr (pack.BYTES == 16) {
-#define LD16(H) asm volatile("ld.global" H ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source))
-    if constexpr (config::LD == 0) LD16("");
-    if constexpr (config::LD == 1) LD16(".L1::no_allocate");
-    if constexpr (config::LD == 2) LD16(".cs");
-    if constexpr (config::LD == 3) LD16(".L1::no_allocate.L2::256B");
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(source));
   } else if constexpr (pack.BYTES == 8) {
     asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(source));
   } else if constexpr (pack.BYTES == 4) {
@@ -71,10 +75,8 @@ template <class T, int N>
 __device__ void store(T* target, const Pack<T, N>& pack) {
   const u32* w = pack.words;
   if constexpr (Pack<T, N>::BYTES == 16) {
-#define ST16(H) asm volatile("st.global" H ".v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]))
-    if constexpr (config::ST == 0) ST16("");
-    if constexpr (config::ST == 1) ST16(".cs");
-    if constexpr (config::ST == 2) ST16(".L1::no_allocate");
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(w[0]), "r"(w[1]),
+                 "r"(w[2]), "r"(w[3]));
   } else if constexpr (Pack<T, N>::BYTES == 8) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]));
   } else if constexpr (Pack<T, N>::BYTES == 4) {
@@ -100,7 +102,14 @@ __device__ void copy_async(u32 address, const T* source) {
   }
 }
 
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Closes a group of copies.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the last PENDING.
+template <int PENDING>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // One word that blocks pass to each other. It carries its whole message, so it needs no fence.
 __device__ inline void store_relaxed(u64* target, u64 value) {

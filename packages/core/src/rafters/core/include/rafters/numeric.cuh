@@ -82,6 +82,10 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     }
   }
 
+  __device__ Pack<T, 1> element(int i) const {
+    return {sizeof(T) == 4 ? words[i] : words[i / 2] >> (i % 2 * 16)};
+  }
+
   // Element by element, two at a time for 16-bit types. A NaN loses to a number.
   __device__ Pack max(const Pack& other) const {
     Pack pack;
