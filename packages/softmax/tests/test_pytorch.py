@@ -1,5 +1,6 @@
 """Autograd, autocast, compilation, export, streams and graphs."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -202,6 +203,17 @@ def test_graph_capture_replays_on_new_data(kernel):
         x.normal_()
         graph.replay()
         assert_accurate(y, oracle(x), torch.softmax(x, -1))
+
+
+@pytest.mark.gpu
+def test_a_kernel_can_compile_during_capture(backend):
+    x = torch.randn(3, 777, device="cuda").half()
+    options = {"scale": -1e-40, "dtype": torch.bfloat16}  # a variant that no other test loads
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = log_softmax(x, **options, backend=backend)
+    graph.replay()
+    torch.testing.assert_close(y, torch.full_like(y, -math.log(777)))
 
 
 @pytest.mark.gpu

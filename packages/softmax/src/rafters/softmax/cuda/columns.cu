@@ -13,7 +13,8 @@ static_assert(PACK == 1 && LANES == 1, "a thread reduces single columns of its o
 // Columns `first`, `first + parts`, ... of a thread's rows.
 class Panel {
  public:
-  __device__ Panel(const Tensors& tensors, const Arguments& args, const Row& row, i64 first, i64 end)
+  __device__ Panel(const Tensors& tensors, const Arguments& args, const Row& row, i64 first,
+                   i64 end)
       : args_(args), row_(row.from(first)), left_(min(end - first, i64(args.chunk))) {
 #pragma unroll
     for (int t = 0; t < INPUTS; ++t) {

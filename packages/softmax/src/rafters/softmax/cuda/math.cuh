@@ -103,8 +103,13 @@ class Formula {
 
   // `first` is x or the gradient; only the backward reads `y`.
   __device__ float operator()(const Scale& scale, float first, float y) const {
-    if (!BACKWARD) return LOG ? gap(scale, first, max_) - total_ : weight(scale, first, max_) * total_;
-    return scaled(scale, LOG ? first - fast_exp2(y * float(LOG2_E)) * total_ : y * (first - total_));
+    if constexpr (BACKWARD && LOG) {
+      return scaled(scale, first - fast_exp2(y * float(LOG2_E)) * total_);
+    } else if constexpr (BACKWARD) {
+      return scaled(scale, y * (first - total_));
+    } else {
+      return LOG ? gap(scale, first, max_) - total_ : weight(scale, first, max_) * total_;
+    }
   }
 
  private:

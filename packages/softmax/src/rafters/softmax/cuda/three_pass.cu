@@ -25,7 +25,8 @@ __device__ float reduce_tree(float value, Combine combine) {
   values[threadIdx.x] = value;
   __syncthreads();
   for (int half = THREADS / 2; half > 0; half /= 2) {
-    if (threadIdx.x < half) values[threadIdx.x] = combine(values[threadIdx.x], values[threadIdx.x + half]);
+    const int i = threadIdx.x;
+    if (i < half) values[i] = combine(values[i], values[i + half]);
     __syncthreads();
   }
   return values[0];
@@ -76,8 +77,9 @@ __device__ float reduce(float value, Combine combine) {
 // One pass: `visit(column, pack)` for this thread's packs of the row.
 template <class Visit>
 __device__ void for_each_pack(const Tensors& tensors, const Row& row, i64 width, Visit visit) {
+  constexpr int STEP = ROW_THREADS * PACK;
 #pragma unroll 4
-  for (i64 column = threadIdx.x % ROW_THREADS * PACK; column < width; column += ROW_THREADS * PACK) {
+  for (i64 column = threadIdx.x % ROW_THREADS * PACK; column < width; column += STEP) {
     visit(column, load<PACK>(tensors.inputs[0] + row.offset(0, column)));
   }
 }
