@@ -4,7 +4,8 @@
 //   In, Out    the types read and written
 //   BACKWARD   the inputs are (gradient, forward result) instead of (x)
 //   AXES       how many batch axes are left once neighbours are merged
-//   DENSE      bit t is set if tensor t's packs are contiguous and aligned
+//   UNIT       bit t is set if tensor t's columns are contiguous
+//   DENSE      bit t is set if its packs are aligned too
 #pragma once
 #include <rafters/numeric.cuh>
 
@@ -50,7 +51,7 @@ struct Row {
 #pragma unroll
     for (int t = 0; t <= OUTPUT; ++t) {
       offsets[t] = 0;
-      steps[t] = is_dense(t) ? 1 : args.strides[t].column;
+      steps[t] = UNIT >> t & 1 ? 1 : args.strides[t].column;
     }
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) {

@@ -72,6 +72,7 @@ def program(
         "Out": problem.output.dtype,
         "BACKWARD": problem.backward,
         "AXES": len(problem.rows.batch_sizes),
+        "UNIT": sum((view.column_stride == 1) << t for t, view in enumerate(problem.rows.views)),
         "DENSE": sum(dense << t for t, dense in enumerate(dense_views(problem, pack))),
         "EXTREME": problem.extreme,
         "SIGN": problem.sign,
