@@ -108,3 +108,7 @@ def test_source_hash_covers_kernels_but_not_the_bench(tmp_path):
     first = after_writing("softmax/warp.cu", "a")
     assert after_writing("bench/cli.py", "a") == first
     assert after_writing("softmax/warp.cu", "b") != first
+
+
+def test_an_error_is_summarised_in_one_plain_line():
+    assert baselines.summary(OSError("\n\x1b[91mno\x1b[0m room\nmore")) == "OSError: no room"

@@ -5,6 +5,7 @@ import importlib
 from dataclasses import dataclass
 
 import torch
+from rich.text import Text
 
 from rafters.bench.timer import Call
 
@@ -49,5 +50,5 @@ def compiled(function: Call) -> Call:
 
 
 def summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = Text.from_ansi(str(error)).plain.strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:120]}"
