@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rafters.bench.results import Case, Run, SeriesResult
-from rafters.bench.workload import CEILINGS, OURS, short_name
+from rafters.bench.workload import OURS, short_name
 
 _COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#ff7f0e", "#8c564b", "#e377c2")
 _MARKERS = "os^Dv"
@@ -57,7 +57,7 @@ def _bars(axes: Axes, series: SeriesResult) -> None:
     height = 0.8 / max(len(names), 1)
     for i, name in enumerate(names):
         places = [row - 0.4 + (i + 0.5) * height for row in range(len(series.cases))]
-        shares = [100 * (c.share(m) or 0) if (m := c.of(name)) else 0 for c in series.cases]
+        shares = [100 * (case.share_of(name) or 0) for case in series.cases]
         axes.barh(places, shares, height, label=short_name(name), color=_COLOURS[i % len(_COLOURS)])
     axes.axvline(100, color="black", linestyle="-.", linewidth=1)
     axes.set_yticks(range(len(series.cases)), [case.label for case in series.cases])
@@ -66,8 +66,7 @@ def _bars(axes: Axes, series: SeriesResult) -> None:
 
 
 def _timed(series: SeriesResult) -> list[str]:
-    names = [name for name in series.implementations if name not in CEILINGS]
-    return [name for name in names if any(_rate(case, name) for case in series.cases)]
+    return [name for name in series.contenders if any(_rate(case, name) for case in series.cases)]
 
 
 def _rate(case: Case, name: str) -> float:

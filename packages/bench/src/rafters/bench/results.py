@@ -88,6 +88,9 @@ class Case:
         """Of the ceiling."""
         return _ratio(measurement, self.ceiling)
 
+    def share_of(self, implementation: str) -> float | None:
+        return self.share(measurement) if (measurement := self.of(implementation)) else None
+
     def speedup(self, measurement: Measurement) -> float | None:
         """Over the best baseline."""
         return _ratio(measurement, self.best_baseline)
@@ -109,6 +112,11 @@ class SeriesResult:
     @property
     def implementations(self) -> list[str]:
         return list(dict.fromkeys(m.implementation for c in self.cases for m in c.measurements))
+
+    @property
+    def contenders(self) -> list[str]:
+        """Ours and the baselines, without the ceilings."""
+        return [name for name in self.implementations if name not in CEILINGS]
 
     def in_unit(self, rate: float) -> float:
         return rate / (1e9 if self.unit == "GB/s" else 1e12)

@@ -99,15 +99,8 @@ def headline(chosen: list[SeriesResult]) -> Table:
 def shares(series: SeriesResult) -> Table:
     """For a sweep: a row for each implementation, with its share of the ceiling."""
     rows = [
-        [
-            short_name(name),
-            *(
-                _number(case.share(m) if (m := case.of(name)) else None, ".0%")
-                for case in series.cases
-            ),
-        ]
-        for name in series.implementations
-        if name not in CEILINGS
+        [short_name(name), *(_number(case.share_of(name), ".0%") for case in series.cases)]
+        for name in series.contenders
     ]
     return Table(series.title, [str(series.x_label), *(f"{c.x:,}" for c in series.cases)], rows)
 
@@ -115,8 +108,7 @@ def shares(series: SeriesResult) -> Table:
 def eager(series: SeriesResult) -> Table:
     """The workloads that were also timed in a Python loop."""
     cases = [case for case in series.cases if any(m.eager_samples for m in case.measurements)]
-    names = [name for name in series.implementations if name not in CEILINGS]
-    names = [n for n in names if any((m := c.of(n)) and m.eager_samples for c in cases)]
+    names = [n for n in series.contenders if any((m := c.of(n)) and m.eager_samples for c in cases)]
     rows = [
         [case.label, *(_microseconds(m.eager_seconds if m else None) for m in map(case.of, names))]
         for case in cases
@@ -131,10 +123,7 @@ def remarks(series: SeriesResult) -> list[str]:
         for m in case.measurements:
             if m.status == "missing":
                 lines.append(f"{m.implementation} is missing: {m.detail}")
-            elif m.is_fault or (m.status, m.implementation) == (
-                "refused",
-                OURS,
-            ):
+            elif m.is_fault or (m.status == "refused" and m.implementation == OURS):
                 lines.append(f"{case.label}: {m.implementation} {m.status}: {m.detail}")
     return list(dict.fromkeys(lines))
 
