@@ -1,6 +1,11 @@
 """The `rafters` command. Each subcommand imports what it needs, so `report` never loads torch."""
 
+import contextlib
+import math
+import signal
 import tempfile
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -9,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rafters.bench import results, suites, tables
+from rafters.bench.commits import GitError
+from rafters.bench.gate import run as gating
 
 app = typer.Typer(
     help="GPU kernels for PyTorch: see what is usable here, and measure it.",
@@ -20,17 +27,28 @@ app = typer.Typer(
 PlotFolder = Annotated[
     Path | None, typer.Option("--plot", metavar="DIR", help="Write SVG plots to this folder.")
 ]
+Filter = Annotated[
+    str, typer.Option("--filter", metavar="TEXT", help="Only workloads whose name holds this.")
+]
 _QUICK_SAMPLES = 5
 _PIPE_WIDTH = 120
+_DAY_SECONDS = 86_400
 
 
 @app.command()
-def info() -> None:
+def info(
+    require_baselines: Annotated[
+        bool, typer.Option("--require-baselines", help="Exit with 1 if a baseline is missing.")
+    ] = False,
+) -> None:
     """Show the GPU, versions, the cache folder, and which backends and baselines are usable."""
     from rafters.bench import info
+    from rafters.bench.baselines import BASELINES, why_missing
 
     for table in info.tables():
         _console().print(table.to_rich())
+    if require_baselines and (missing := list(filter(why_missing, BASELINES))):
+        _fail(f"these baselines are missing: {', '.join(missing)}", code=1)
 
 
 @app.command()
@@ -39,9 +57,7 @@ def bench(
         list[str] | None, typer.Argument(help=f"Any of: {', '.join(suites.SUITES)}. Default: all.")
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer workloads and samples.")] = False,
-    containing: Annotated[
-        str, typer.Option("--filter", metavar="TEXT", help="Only workloads whose name holds this.")
-    ] = "",
+    containing: Filter = "",
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run here.")] = None,
     plot: PlotFolder = None,
 ) -> None:
@@ -101,6 +117,55 @@ def report(
     if plot:
         _require_writable(plot)
     _show(run, plot)
+
+
+@app.command()
+def gate(
+    base: Annotated[str, typer.Argument(help="The commit to compare with, such as main.")],
+    head: Annotated[str, typer.Argument(help="The commit to judge.")],
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Default: those that the change can affect."),
+    ] = None,
+    containing: Filter = "",
+    factor: Annotated[
+        float, typer.Option(help="A case fails above this ratio of head to base.")
+    ] = gating.Options.factor,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Gate the small CPU set.")] = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="After this, a workload counts as hung.")
+    ] = gating.Options.timeout,
+) -> None:
+    """Compare two commits' speed. Exits with 1 on a regression, and 2 if it could not measure."""
+    if not 1 < factor < math.inf:
+        _fail(f"--factor {factor} must be above 1; 1.1 allows 10% more time")
+    if not 0 < timeout <= _DAY_SECONDS:
+        _fail(f"--timeout {timeout} must be above 0 and at most {_DAY_SECONDS}")
+    options = gating.Options(suite or (), containing, factor, "cpu" if cpu else "cuda", timeout)
+    try:
+        with _ending_as_interrupt():
+            result = gating.gate(base, head, options, lambda step: typer.echo(step, err=True))
+    except (gating.GateError, GitError, OSError) as error:
+        _fail(f"could not measure: {error}")
+    except KeyboardInterrupt:
+        _fail("could not measure: interrupted; nothing was changed")
+    except Exception:  # Python's own exit code, 1, would read as a regression
+        _fail(f"could not measure:\n{traceback.format_exc()}")
+    typer.echo(result.to_markdown())
+    raise typer.Exit(int(result.verdict))
+
+
+@contextlib.contextmanager
+def _ending_as_interrupt() -> Iterator[None]:
+    """A cancelled CI job and a closed terminal get the same cleanup as Ctrl-C."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _show(run: results.Run, plot: Path | None) -> None:

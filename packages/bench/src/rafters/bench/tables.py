@@ -110,7 +110,7 @@ def eager(series: SeriesResult) -> Table:
     cases = [case for case in series.cases if any(m.eager_samples for m in case.measurements)]
     names = [n for n in series.contenders if any((m := c.of(n)) and m.eager_samples for c in cases)]
     rows = [
-        [case.label, *(_microseconds(m.eager_seconds if m else None) for m in map(case.of, names))]
+        [case.label, *(microseconds(m.eager_seconds if m else None) for m in map(case.of, names))]
         for case in cases
     ]
     return Table("Wall time per call in a Python loop, us", ["Workload", *names], rows)
@@ -141,10 +141,10 @@ def _name(measurement: Measurement) -> str:
 def _time(measurement: Measurement | None) -> str:
     if measurement is None:
         return ""
-    return _microseconds(measurement.seconds) or measurement.status
+    return microseconds(measurement.seconds) or measurement.status
 
 
-def _microseconds(seconds: float | None) -> str:
+def microseconds(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return format(seconds * 1e6, ".2f" if seconds < 1e-5 else ".1f" if seconds < 1e-4 else ",.0f")

@@ -1,0 +1,128 @@
+"""Decides which cases got slower.
+
+Times differ more between processes than within one, and noise only adds time. So each side counts
+with its best process, and the rounds that made a case a suspect have no say in its verdict.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from rafters.bench.results import Measurement
+from rafters.bench.workload import OURS, backend_of
+
+SCREENING_ROUNDS = 2
+SCREENING_FACTOR = 1.03
+DECIDING_ROUNDS = 5
+FACTOR = 1.10
+FLOOR_SECONDS = 0.2e-6
+
+
+class Key(NamedTuple):
+    workload: str
+    implementation: str
+
+
+class Rounds(NamedTuple):
+    """One measurement from each process."""
+
+    base: list[Measurement]
+    head: list[Measurement]
+
+
+class Outcome(StrEnum):
+    WRONG = "wrong"
+    FAILED = "failed"
+    MISSING = "missing"
+    SLOWER = "slower"
+    UNDECIDED = "undecided"
+    ACCEPTED = "accepted"
+    FASTER = "faster"
+    SKIPPED = "skipped"
+    SAME = "same"
+
+
+REGRESSIONS = (Outcome.WRONG, Outcome.FAILED, Outcome.MISSING, Outcome.SLOWER)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    key: Key
+    eager: bool
+    outcome: Outcome
+    base: float | None = None
+    head: float | None = None
+    kernel: str = ""
+    remark: str = ""
+
+    @property
+    def name(self) -> str:
+        """The workload's, then the kernel's if one was forced, then `eager` for a Python loop."""
+        workload, implementation = self.key
+        forced = [backend_of(implementation)] * (implementation != OURS)
+        return "/".join([workload, *forced, *["eager"] * self.eager])
+
+
+Measure = Callable[[Sequence[Key], int], dict[Key, Rounds]]
+
+
+def judge(keys: Sequence[Key], measure: Measure, factor: float = FACTOR) -> list[Comparison]:
+    """`measure` takes that many new rounds of those cases."""
+    screened = _compare_all(measure(keys, SCREENING_ROUNDS), factor)
+    suspects = [c for c in screened if _exceeds(c.head, c.base, min(factor, SCREENING_FACTOR))]
+    if not suspects:
+        return screened
+    again = measure(list(dict.fromkeys(c.key for c in suspects)), DECIDING_ROUNDS)
+    return [_decide(c, again[c.key], factor) if c in suspects else c for c in screened]
+
+
+def _compare_all(taken: dict[Key, Rounds], factor: float) -> list[Comparison]:
+    comparisons = []
+    for key, rounds in taken.items():
+        is_refused = all(m.status == "refused" for m in rounds.base + rounds.head)
+        if is_refused and key.implementation != OURS:
+            continue  # a forced kernel serves only some shapes
+        comparisons.append(_compare(key, rounds, False, factor))
+        if comparisons[-1].head and all(_best(side, eager=True) for side in rounds):
+            comparisons.append(_compare(key, rounds, True, factor))
+    return comparisons
+
+
+def _decide(suspect: Comparison, rounds: Rounds, factor: float) -> Comparison:
+    verdict = _compare(suspect.key, rounds, suspect.eager, factor)
+    is_open = verdict.outcome is Outcome.SKIPPED
+    return replace(verdict, outcome=Outcome.UNDECIDED) if is_open else verdict
+
+
+def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison:
+    base, head = (_best(side, eager) for side in rounds)
+    kernels = dict.fromkeys(m.detail for m in rounds.base + rounds.head if m.status == "ok")
+    kernel = " to ".join(kernels)
+
+    def result(outcome: Outcome, remark: str = "") -> Comparison:
+        return Comparison(key, eager, outcome, base, head, kernel, remark)
+
+    if fault := next((m for m in rounds.head if m.is_fault), None):
+        head = None  # even if other rounds were right
+        if base is None and any(m.is_fault for m in rounds.base):
+            return result(Outcome.UNDECIDED, f"{fault.status} on both sides: {fault.detail}")
+        return result(Outcome(fault.status), fault.detail)
+    if base is None:
+        return result(Outcome.SKIPPED, f"base {rounds.base[0].status}: {rounds.base[0].detail}")
+    if head is None:
+        return result(Outcome.MISSING, rounds.head[0].detail)
+    if _exceeds(head, base, factor):
+        return result(Outcome.SLOWER)
+    return result(Outcome.FASTER if _exceeds(base, head, factor) else Outcome.SAME)
+
+
+def _best(side: list[Measurement], eager: bool) -> float | None:
+    """The smallest median."""
+    return min(filter(None, (m.eager_seconds if eager else m.seconds for m in side)), default=None)
+
+
+def _exceeds(seconds: float | None, other: float | None, factor: float) -> bool:
+    if seconds is None or other is None:
+        return False
+    return seconds > other * factor and seconds - other >= FLOOR_SECONDS

@@ -1,0 +1,25 @@
+"""Which suites a change can affect."""
+
+import posixpath
+from collections.abc import Iterable, Mapping
+
+from rafters.bench.commits import installed_path
+
+BENCH = "rafters/bench/"
+
+
+def measured_files(paths: Iterable[str]) -> list[str]:
+    """Those that the sides do not share, as installed. They share the libraries and the bench."""
+    return [name for name in map(installed_path, paths) if name and not name.startswith(BENCH)]
+
+
+def affected(files: Iterable[str], packages: Mapping[str, str]) -> list[str]:
+    """A file belongs to the suites whose package is nearest to it. So `core` belongs to all."""
+    chosen: set[str] = set()
+    for file in files:
+        shared = {
+            suite: posixpath.commonpath([file, package.replace(".", "/")]).count("/")
+            for suite, package in packages.items()
+        }
+        chosen |= {suite for suite, depth in shared.items() if depth == max(shared.values())}
+    return [suite for suite in packages if suite in chosen]
