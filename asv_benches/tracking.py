@@ -9,11 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from rafters.bench.results import Case
+from rafters.bench import results
+from rafters.bench.results import Case, Measurement
 from rafters.bench.suites import SUITES
-from rafters.bench.workload import Series, Workload, is_ours
+from rafters.bench.workload import CEILINGS, OURS, Series, Workload, is_baseline, is_ours
 
 Cases = dict[str, Case]
+
+REPLAYED = "_RAFTERS_REPLAYED"
+"""The environment variable in which `replay.py` names a run that it has checked."""
 
 
 class Tracked(ABC):
@@ -25,53 +29,84 @@ class Tracked(ABC):
     def __init_subclass__(cls, suite: str, series: str) -> None:
         cls.series = next(s for s in SUITES[suite] if s.name == series)
         for workload in cls.series.workloads:
-            name = "track_" + re.sub(r"\W", "_", workload.label)
-            setattr(cls, name, _tracker(cls.series, workload, eager=False))
-            if workload.eager:
-                setattr(cls, f"{name}_eager", _tracker(cls.series, workload, eager=True))
+            for name, tracker in trackers(cls.series, workload).items():
+                setattr(cls, name, tracker)
 
     @abstractmethod
     def setup_cache(self) -> Cases:
         """Returns `self.measure()`. asv would run an inherited one once for all subclasses."""
 
     def measure(self) -> Cases:
-        from rafters.bench import environment, runner
+        if file := os.environ.get(REPLAYED):
+            run = results.load(Path(file))
+        else:
+            from rafters.bench import environment
 
-        if self.series.device != environment.default_device():
-            return {}
-        _require_sources_of_commit(self.series.suite)
-        return {case.label: case for case in runner.measure([self.series]).series[0].cases}
+            if self.series.device != environment.default_device() or _predates(self.series.suite):
+                return {}
+            from rafters.bench import runner
 
-
-def _tracker(series: Series, workload: Workload, *, eager: bool) -> Callable[..., Any]:
-    def track(self: Tracked, cases: Cases, implementation: str) -> Any:
-        case = cases.get(workload.label)
-        if case is None or (measurement := case.of(implementation)) is None:
-            return math.nan
-        if is_ours(implementation) and measurement.is_fault:
-            raise RuntimeError(f"{implementation} {measurement.status}: {measurement.detail}")
-        samples = measurement.eager_samples if eager else measurement.samples
-        # In this form a tracked value gets the statistics of a timed one.
-        return {"samples": samples, "number": 1} if samples else math.nan
-
-    vars(track).update(
-        params=[list(series.implementations)],
-        param_names=["implementation"],
-        unit="seconds",
-        pretty_name=series.name_of(workload) + " (Python loop)" * eager,
-        # By default any edit of this file would make old results incomparable.
-        version=workload.version,
-    )
-    return track
+            run = runner.measure([self.series])
+        own = (s for s in run.series if (s.suite, s.name) == (self.series.suite, self.series.name))
+        return {case.label: case for series in own for case in series.cases}
 
 
-def _require_sources_of_commit(suite: str) -> None:
-    """A package that an old commit lacks would silently come from the working tree."""
-    if checkout := os.environ.get("ASV_BUILD_DIR"):
-        for name in (
-            "rafters.core",
-            importlib.import_module(f"rafters.bench.suites.{suite}").PACKAGE,
-        ):
-            file = Path(str(importlib.import_module(name).__file__)).resolve()
-            if not file.is_relative_to(Path(checkout).resolve()):
-                raise RuntimeError(f"this commit has no {name}")
+def trackers(series: Series, workload: Workload) -> dict[str, Callable[..., Any]]:
+    """A workload's benchmarks. asv keeps their history by these names."""
+    name = "track_" + re.sub(r"\W", "_", workload.label)
+    lines = _in_drawing_order(series.implementations)
+
+    def peak_bytes(m: Measurement) -> float:
+        return math.nan if m.extra_bytes is None else workload.bytes + m.extra_bytes
+
+    def tracker(
+        value: Callable[[Measurement], Any], suffix: str, unit: str, lines: list[str]
+    ) -> Callable[..., Any]:
+        def track(self: Tracked, cases: Cases, implementation: str) -> Any:
+            case = cases.get(workload.label)
+            if case is None or (measurement := case.of(implementation)) is None:
+                return math.nan
+            if is_ours(implementation) and measurement.is_fault:
+                raise RuntimeError(f"{implementation} {measurement.status}: {measurement.detail}")
+            return value(measurement)
+
+        vars(track).update(
+            params=[lines],
+            param_names=["implementation"],
+            unit=unit,
+            pretty_name=series.name_of(workload) + suffix,
+            # By default any edit of this file would make old results incomparable.
+            version=workload.version,
+        )
+        return track
+
+    found = {name: tracker(lambda m: _timed(m.samples), "", "seconds", lines)}
+    if workload.eager:
+        found[f"{name}_eager"] = tracker(
+            lambda m: _timed(m.eager_samples), " (Python loop)", "seconds", lines
+        )
+    if workload.memory:
+        contenders = [line for line in lines if line not in CEILINGS]
+        found[f"{name}_memory"] = tracker(peak_bytes, " (peak memory)", "bytes", contenders)
+    return found
+
+
+def _timed(samples: list[float]) -> Any:
+    """In this form a tracked value gets the statistics of a timed one."""
+    return {"samples": samples, "number": 1} if samples else math.nan
+
+
+def _in_drawing_order(implementations: tuple[str, ...]) -> list[str]:
+    """A graph opens with its first eight lines. Forced kernels are listed slowest first."""
+    forced = [name for name in implementations if is_ours(name) and name != OURS]
+    rivals = [name for name in implementations if name == OURS or is_baseline(name)]
+    return rivals + forced[::-1] + [name for name in implementations if name in CEILINGS]
+
+
+def _predates(suite: str) -> bool:
+    """Whether the commit lacks the suite's package, which would then come from the working tree."""
+    if not (checkout := os.environ.get("ASV_BUILD_DIR")):
+        return False
+    package = importlib.import_module(f"rafters.bench.suites.{suite}").PACKAGE
+    folders = (f"packages/*/src/{name.replace('.', '/')}" for name in ("rafters.core", package))
+    return not all(any(Path(checkout).glob(folder)) for folder in folders)

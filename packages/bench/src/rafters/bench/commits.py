@@ -24,6 +24,11 @@ def resolve(revision: str) -> str:
         raise GitError(f"{revision!r} is not a commit of this repository{hint}") from None
 
 
+def first_parents(revision: str, count: int) -> list[str]:
+    """A commit and those before it on its branch, newest first."""
+    return _text("rev-list", "--first-parent", f"--max-count={count}", resolve(revision)).split()
+
+
 def changed_files(old: str, new: str) -> list[str]:
     """Paths from the repository's root. A renamed file gives both of its paths."""
     return _entries("diff-tree", "-r", "-z", "--name-only", "--no-renames", old, new, "--")

@@ -42,6 +42,8 @@ class Workload:
     quick: bool = False
     eager: bool = False
     """Host cost matters here, so a Python loop is timed too."""
+    memory: bool = False
+    """asv tracks its peak memory."""
 
     @property
     def version(self) -> str:

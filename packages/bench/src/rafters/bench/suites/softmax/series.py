@@ -25,6 +25,7 @@ def _workload(
     backward: bool = False,
     quick: bool = False,
     eager: bool = False,
+    memory: bool = False,
 ) -> Workload:
     words = ["x".join(map(str, shape)), dtype, "log" * log, f"dim{dim}" * (dim != -1)]
     return Workload(
@@ -41,6 +42,7 @@ def _workload(
         x=shape[dim],
         quick=quick,
         eager=eager,
+        memory=memory,
     )
 
 
@@ -62,7 +64,7 @@ SERIES = (
             _workload((1024, 1024), _F32, quick=True, eager=True),
             _workload((1, 151_936), _F32, quick=True, eager=True),  # sampling one token
             _workload((64, 151_936), _BF16),
-            _workload((4096, 131_072), _BF16),  # the logits of a training batch
+            _workload((4096, 131_072), _BF16, memory=True),  # the logits of a training batch
             _workload((4096, 50_257), _BF16, quick=True),  # GPT-2's: no row is aligned
             _workload((65_536, 4096), _BF16),  # attention scores
             _workload((302_592, 197), _BF16),  # a ViT's: 128 images x 12 heads x 197 tokens
@@ -76,7 +78,7 @@ SERIES = (
         (OURS, "torch", "torch.compile", "liger", "quack", *CEILINGS),
         (
             _workload((1024, 1024), _F32, backward=True, quick=True),
-            _workload((4096, 131_072), _BF16, backward=True),
+            _workload((4096, 131_072), _BF16, backward=True, memory=True),
             _workload((4096, 50_257), _BF16, backward=True, quick=True),
             _workload((65_536, 4096), _BF16, backward=True),
         ),
