@@ -133,7 +133,7 @@ def gate(
     ] = gating.Options.factor,
     cpu: Annotated[bool, typer.Option("--cpu", help="Gate the small CPU set.")] = False,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="After this, a workload counts as hung.")
+        float, typer.Option(metavar="SECONDS", help="After this, a case counts as hung.")
     ] = gating.Options.timeout,
 ) -> None:
     """Compare two commits' speed. Exits with 1 on a regression, and 2 if it could not measure."""

@@ -27,15 +27,14 @@ class Sides:
     def compile_kernels(self, keys: Sequence[Key]) -> None:
         """In parallel. Left to the first round, this would take most of the gate's time."""
         self.tell("compiling")
-        workloads = list(_by_workload(keys).items())
-        count = min(_MAX_COMPILERS, len(workloads), (os.cpu_count() or 1) // 2)
+        count = min(_MAX_COMPILERS, len(keys), (os.cpu_count() or 1) // 2)
         with contextlib.ExitStack() as stack:
             workers = []
             # The sides share most kernels. From opposite ends, each compiles half of those.
-            for folder, ordered in ((self.base, workloads), (self.head, workloads[::-1])):
+            for folder, ordered in ((self.base, keys), (self.head, keys[::-1])):
                 for i in range(count):
                     workers.append(stack.enter_context(Worker(folder, self.timeout)))
-                    workers[-1].send("compile_kernels", dict(ordered[i::count]))
+                    workers[-1].send("compile_kernels", ordered[i::count])
             _await(workers)
 
     def measure(self, keys: Sequence[Key], rounds: int) -> dict[Key, Rounds]:
@@ -59,32 +58,22 @@ class Sides:
         return Worker(getattr(self, side), self.timeout)
 
     def _round(self, side: str, worker: Worker, keys: Sequence[Key]) -> dict[Key, Measurement]:
-        """Ends the worker. A crash is charged to its workload, and a new process goes on."""
-        results: dict[Key, Measurement] = {}
-        crashes = 0
+        """Ends the worker. A crash is charged to its case, and a new process goes on."""
+        results, crashes = {}, 0
         try:
-            for workload, names in _by_workload(keys).items():
+            for key in keys:
                 try:
-                    if crashes >= _MAX_CRASHES:
-                        raise WorkerError(f"not run, after {_MAX_CRASHES} crashes")
-                    measurements = list(map(_parse, worker.ask("measure", workload, names)))
+                    results[key] = _parse(worker.ask("measure", *key))
                 except WorkerError as error:
-                    measurements = [Measurement(name, "failed", str(error)) for name in names]
+                    results[key] = Measurement(key.implementation, "failed", str(error))
                     crashes += 1
-                    if crashes < _MAX_CRASHES:
-                        worker.close()
-                        worker = self._start(side)
-                results |= {Key(workload, m.implementation): m for m in measurements}
+                    if crashes == _MAX_CRASHES:
+                        break
+                    worker.close()
+                    worker = self._start(side)
         finally:
             worker.close()
         return results
-
-
-def _by_workload(keys: Sequence[Key]) -> dict[str, list[str]]:
-    grouped: dict[str, list[str]] = {}
-    for workload, implementation in keys:
-        grouped.setdefault(workload, []).append(implementation)
-    return grouped
 
 
 def _await(workers: Sequence[Worker]) -> None:

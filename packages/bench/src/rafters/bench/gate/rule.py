@@ -25,7 +25,7 @@ class Key(NamedTuple):
 
 
 class Rounds(NamedTuple):
-    """One measurement from each process."""
+    """One measurement from each process that got as far as this case."""
 
     base: list[Measurement]
     head: list[Measurement]
@@ -80,7 +80,7 @@ def judge(keys: Sequence[Key], measure: Measure, factor: float = FACTOR) -> list
 def _compare_all(taken: dict[Key, Rounds], factor: float) -> list[Comparison]:
     comparisons = []
     for key, rounds in taken.items():
-        is_refused = all(m.status == "refused" for m in rounds.base + rounds.head)
+        is_refused = all({m.status for m in side} == {"refused"} for side in rounds)
         if is_refused and key.implementation != OURS:
             continue  # a forced kernel serves only some shapes
         comparisons.append(_compare(key, rounds, False, factor))
@@ -108,6 +108,8 @@ def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison
         if base is None and any(m.is_fault for m in rounds.base):
             return result(Outcome.UNDECIDED, f"{fault.status} on both sides: {fault.detail}")
         return result(Outcome(fault.status), fault.detail)
+    if not rounds.base or not rounds.head:
+        return result(Outcome.UNDECIDED, "not reached, after too many crashes")
     if base is None:
         return result(Outcome.SKIPPED, f"base {rounds.base[0].status}: {rounds.base[0].detail}")
     if head is None:

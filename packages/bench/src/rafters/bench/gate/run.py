@@ -25,7 +25,7 @@ class Options:
     factor: float = rule.FACTOR
     device: str = "cuda"
     timeout: float = 120.0
-    """Seconds for one workload."""
+    """Seconds for one case."""
 
 
 def gate(base: str, head: str, options: Options, tell: Callable[[str], None]) -> Report:

@@ -17,6 +17,8 @@ import torch
 from rafters.bench import suites
 from rafters.bench.workload import Series, is_ours
 
+_DEVICE_SAMPLES = 7  # they differ far less than processes do
+
 
 def describe(device: str) -> dict[str, Any]:
     """Each suite's package, and our implementations of each workload."""
@@ -40,41 +42,39 @@ def ping() -> None:
     """Answered once the imports are done."""
 
 
-def compile_kernels(workloads: dict[str, list[str]]) -> None:
+def compile_kernels(cases: list[tuple[str, str]]) -> None:
     """Only fills the kernel caches. Whatever fails here fails again when it is measured."""
-    for name, implementations in workloads.items():
+    for workload, implementation in cases:
         with contextlib.suppress(Exception):
             from rafters.bench.job import job_of
 
-            series = _series_of(name, implementations)
+            series = _series_of(workload, implementation)
             job = job_of(series, series.workloads[0])
-            for implementation in implementations:
-                with contextlib.suppress(ValueError):  # a refusal
-                    job.call(implementation)(*job.inputs)
+            job.call(implementation)(*job.inputs)
             del job
         torch.cuda.empty_cache()
 
 
-def measure(workload: str, implementations: list[str]) -> list[dict[str, Any]]:
+def measure(workload: str, implementation: str) -> dict[str, Any]:
     try:
-        from rafters.bench.runner import measure_case
+        from rafters.bench import runner
 
-        series = _series_of(workload, implementations)
-        replies = [asdict(m) for m in measure_case(series, series.workloads[0]).measurements]
+        series = _series_of(workload, implementation)
+        samples = runner.SAMPLES if series.workloads[0].eager else _DEVICE_SAMPLES
+        reply = asdict(runner.measure_case(series, series.workloads[0], samples).measurements[0])
     except Exception as error:
-        failure = {"status": "failed", "detail": _summary(error)}
-        replies = [{"implementation": name, **failure} for name in implementations]
+        reply = {"implementation": implementation, "status": "failed", "detail": _summary(error)}
     if torch.cuda.is_initialized():
         # After a bad access this raises and ends the process, which could run nothing more.
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    return replies
+    return reply
 
 
-def _series_of(name: str, implementations: list[str]) -> Series:
-    """Cut down to one workload."""
+def _series_of(name: str, implementation: str) -> Series:
+    """Cut down to one case."""
     return next(
-        replace(series, workloads=(workload,), implementations=tuple(implementations))
+        replace(series, workloads=(workload,), implementations=(implementation,))
         for series in suites.SUITES[name.partition("/")[0]]
         for workload in series.workloads
         if series.name_of(workload) == name
