@@ -23,6 +23,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("--require-gpu: this machine has no usable NVIDIA GPU")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
