@@ -3,11 +3,11 @@
 import importlib
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from rafters.bench import commits, results
+from rafters.bench.fingerprint import fingerprint
 from rafters.bench.results import ResultFileError, Run
 from rafters.bench.suites import SUITES
 
@@ -44,19 +44,11 @@ def _commit_of(file: Path, run: Run, revision: str | None, branch: str) -> str:
         candidates = [commits.resolve(revision)]
         place = f"{revision} ({candidates[0][:8]})"
     for commit in candidates:
-        if _source_hash(commit) == run.source_hash:
+        if fingerprint(commits.sources(commit)) == run.source_hash:
             return commit
     raise ResultFileError(
         f"{file} is from another commit: the sources that it measured are not those of {place}"
     )
-
-
-def _source_hash(commit: str) -> str:
-    from rafters.bench.environment import source_hash
-
-    with tempfile.TemporaryDirectory() as folder:
-        commits.write_files(commits.sources(commit), Path(folder))
-        return source_hash([Path(folder, "rafters")])
 
 
 def _benchmarks(file: Path, run: Run) -> list[str]:

@@ -4,9 +4,8 @@ import io
 import re
 import subprocess
 import tarfile
-from pathlib import Path
 
-_SOURCE = re.compile(r"packages/[^/]+/src/(rafters/.+)")
+_SOURCE = re.compile(r"packages/[^/]+/src/rafters/(.+)")
 
 
 class GitError(RuntimeError):
@@ -50,7 +49,7 @@ def messages(old: str, new: str) -> dict[str, str]:
 
 
 def installed_path(path: str) -> str | None:
-    """Where a file of the repository lies once installed; None if it is not installed."""
+    """Where a file of the repository lies below `rafters`; None if it is not installed."""
     return match[1] if (match := _SOURCE.fullmatch(path)) else None
 
 
@@ -64,12 +63,6 @@ def sources(commit: str) -> dict[str, bytes]:
             for member in tar
             if (path := installed_path(member.name)) and (file := tar.extractfile(member))
         }
-
-
-def write_files(files: dict[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
 
 
 def _entries(*arguments: str) -> list[str]:

@@ -1,7 +1,6 @@
 """What a figure depends on besides its workload: the device, the libraries, the sources."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import platform
 from collections.abc import Iterable
@@ -11,8 +10,7 @@ import torch
 
 import rafters
 from rafters.bench.baselines import BASELINES
-
-_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
+from rafters.bench.fingerprint import SUFFIXES, fingerprint
 
 
 def default_device() -> str:
@@ -39,10 +37,6 @@ def source_hash(folders: Iterable[str | Path] = rafters.__path__) -> str:
         file.relative_to(folder).as_posix(): file
         for folder in reversed(list(folders))  # as for imports, the first to have a file wins
         for file in Path(folder).rglob("*")
-        if file.suffix in _SOURCE_SUFFIXES
+        if file.suffix in SUFFIXES
     }
-    digest = hashlib.sha256()
-    for name in sorted(files):
-        if not name.startswith("bench/"):
-            digest.update(name.encode() + b"\0" + files[name].read_bytes() + b"\0")
-    return digest.hexdigest()
+    return fingerprint({name: file.read_bytes() for name, file in files.items()})

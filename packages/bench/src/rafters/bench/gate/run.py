@@ -81,7 +81,10 @@ def _export(base: str, head: str, sides: Sides) -> None:
     }
     for folder, files in ((sides.base, base_files), (sides.head, kernels | bench)):
         # As a namespace package it would take what the commit lacks from an installed copy.
-        commits.write_files({"rafters/__init__.py": b"", **files}, folder)
+        for name, content in {"__init__.py": b"", **files}.items():
+            path = folder / "rafters" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
 
 
 def _suites(asked: Sequence[str], files: Sequence[str], packages: Mapping[str, str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rafters.bench.commits import installed_path
 
-BENCH = "rafters/bench/"
+BENCH = "bench/"
 
 
 def measured_files(paths: Iterable[str]) -> list[str]:
@@ -18,7 +18,7 @@ def affected(files: Iterable[str], packages: Mapping[str, str]) -> list[str]:
     chosen: set[str] = set()
     for file in files:
         shared = {
-            suite: posixpath.commonpath([file, package.replace(".", "/")]).count("/")
+            suite: posixpath.commonpath([f"rafters/{file}", package.replace(".", "/")]).count("/")
             for suite, package in packages.items()
         }
         chosen |= {suite for suite, depth in shared.items() if depth == max(shared.values())}
