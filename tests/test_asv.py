@@ -56,3 +56,25 @@ def test_run_and_publish(tmp_path):
     graphs = repository.glob(f".asv/html/graphs/**/{BENCHMARK}.json")
     graph = next(file for file in graphs if "summary" not in file.parts)
     assert json.loads(graph.read_text())[0][1][:2] == pytest.approx(result["result"][:2], rel=1e-3)
+
+
+def test_record_catches_up(tmp_path):
+    repository = new_repository(tmp_path / "repository")
+    for suite in SUITES:
+        (repository / f"asv_benches/{suite}.py").write_text("")
+    (repository / "asv_benches/quick.py").write_text("def track_one():\n    return 1\n")
+
+    def record():
+        run_python("-m", "asv_benches", "record", cwd=repository, HOME=tmp_path)
+        files = repository.glob(".asv/results/*/*-sources-*.json")
+        return {json.loads(text := file.read_text())["commit_hash"]: text for file in files}
+
+    first = commit(repository)
+    before = record()
+    assert list(before) == [first]
+    later = [commit(repository), commit(repository)]
+    after = record()
+    assert set(after) == {first, *later}
+    assert after[first] == before[first]
+    assert record() == after
+    assert all(set(json.loads(text)["params"]) == {"machine", "python"} for text in after.values())

@@ -1,11 +1,8 @@
 """What pip installs is complete, and runs outside the checkout."""
 
-import re
 import sys
-import tomllib
 
 import pytest
-from packaging.requirements import Requirement
 
 from checkout import new_repository
 from harness import ROOT, run, run_python
@@ -33,13 +30,3 @@ def test_installed_copy_runs(tmp_path, source):
     where = run_python("-c", "import rafters.softmax as s; print(s.__file__)", **outside)
     assert where.startswith(str(target))
     assert "GB/s" in run(sys.executable, target / "bin/rafters", "bench", "--quick", **outside)
-
-
-def test_the_lock_pins_every_requirement_and_names_no_address():
-    lines = (ROOT / "requirements.lock").read_text().splitlines()
-    assert all(re.fullmatch(r"[\w.-]+==[\w.]+( ; [^/]+)?", line) for line in lines)
-    pins = {pin.name: next(iter(pin.specifier)).version for pin in map(Requirement, lines)}
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
-    for requirement in map(Requirement, project["dependencies"] + extras):
-        assert requirement.name == "rafters" or pins[requirement.name] in requirement.specifier

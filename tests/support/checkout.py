@@ -6,6 +6,9 @@ from harness import ROOT, run
 
 _SOURCES = ("packages", "asv_benches", "asv.conf.json", "pyproject.toml", "README.md", "LICENSE")
 
+SOFTMAX = "packages/softmax/src/rafters/softmax"
+BENCH = "packages/bench/src/rafters/bench"
+
 
 def new_repository(folder):
     folder.mkdir()
@@ -16,14 +19,35 @@ def new_repository(folder):
             )
         else:
             shutil.copy(ROOT / name, folder)
-    run("git", "init", "--initial-branch=main", cwd=folder)
+    git(folder, "init", "--initial-branch=main")
     commit(folder)
     return folder
 
 
-def commit(folder):
-    """Returns the new commit's hash."""
-    run("git", "add", *_SOURCES, cwd=folder)
+def git(folder, *arguments):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    run("git", *identity, "-c", "commit.gpgsign=false", "commit", "-m", "Change", cwd=folder)
-    return run("git", "rev-parse", "HEAD", cwd=folder).strip()
+    return run("git", *identity, "-c", "commit.gpgsign=false", *arguments, cwd=folder).strip()
+
+
+def commit(folder, message="Change"):
+    """Returns the new commit's hash."""
+    git(folder, "add", *_SOURCES)
+    git(folder, "commit", "--allow-empty", "-m", message)
+    return git(folder, "rev-parse", "HEAD")
+
+
+def append(file, text):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a") as stream:
+        stream.write(text)
+
+
+def substitute(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def snapshot(folder):
+    """Every file's content, to show that a command changed none."""
+    files = (file for file in folder.rglob("*") if "__pycache__" not in file.parts)
+    return {file: file.read_bytes() for file in files if file.is_file()}

@@ -49,9 +49,9 @@ def child_environment(**changes):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
-def run(*command, cwd=None, **environment):
-    """The output of a command that must succeed."""
-    done = subprocess.run(
+def attempt(*command, cwd=None, **environment):
+    """The finished process of a command that may fail."""
+    return subprocess.run(
         [str(word) for word in command],
         cwd=cwd,
         env=child_environment(**environment),
@@ -59,6 +59,11 @@ def run(*command, cwd=None, **environment):
         text=True,
         timeout=900,
     )
+
+
+def run(*command, **options):
+    """The output of a command that must succeed."""
+    done = attempt(*command, **options)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 

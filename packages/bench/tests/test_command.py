@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from harness import DEVICE, run_python
-from rafters.bench import results
+from rafters.bench import baselines, results
 from rafters.bench.cli import app
 from rafters.bench.suites.softmax.job import Job
 from rafters.core import backends
@@ -29,6 +29,18 @@ def test_info():
     output = rafters("info").output
     assert all(name in output for name in (*backends("softmax"), "quack", torch.__version__))
     assert ("needs tensors on an NVIDIA GPU" in output) == (DEVICE == "cpu")
+
+
+@pytest.mark.parametrize(("module", "code"), [("json", 0), ("nowhere", 1)])
+def test_baselines_can_be_required(monkeypatch, module, code):
+    name = f"from {module}"  # the answers are cached by name
+    table = {name: baselines.Baseline("other-kernels", (module,))}
+    monkeypatch.setattr("rafters.bench.info.BASELINES", table)
+    monkeypatch.setattr(baselines, "BASELINES", table)
+    done = rafters("info", "--require-baselines")
+    assert done.exit_code == code
+    assert (f"these baselines are missing: {name}" in done.stderr) == bool(code)
+    assert rafters("info").exit_code == 0
 
 
 def test_report_shows_what_bench_showed(tmp_path):
