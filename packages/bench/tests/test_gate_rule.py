@@ -15,7 +15,7 @@ FORCED = Key("softmax/ladder/shape", "rafters:cuda.warp")
 
 
 def measurement(value):
-    """From microseconds, a pair of device and eager microseconds, or a status."""
+    """From microseconds, those and eager samples, or a status."""
     if isinstance(value, str):
         return Measurement("rafters", value, "a | reason")
     device, *eager = value if isinstance(value, tuple) else [value]
@@ -89,6 +89,11 @@ def test_eager_time_is_a_case_of_its_own():
         "softmax/models/shape": "same",
         "softmax/models/shape/eager": "slower",
     }
+
+
+def test_a_busy_host_does_not_make_a_loop_slower():
+    comparisons = judged(((4, 10, 10, 15), (4, 15, 15, 10)))
+    assert [c.outcome for c in comparisons] == ["same", "same"]
 
 
 def test_a_forced_kernel_need_not_serve_every_shape():

@@ -120,8 +120,12 @@ def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison
 
 
 def _best(side: list[Measurement], eager: bool) -> float | None:
-    """The smallest median."""
-    return min(filter(None, (m.eager_seconds if eager else m.seconds for m in side)), default=None)
+    """The smallest median. Of a Python loop, the smallest sample.
+
+    A shared host runs at two thirds of its speed for long stretches, which moves a loop's median.
+    """
+    times = (min(m.eager_samples, default=None) if eager else m.seconds for m in side)
+    return min(filter(None, times), default=None)
 
 
 def _exceeds(seconds: float | None, other: float | None, factor: float) -> bool:

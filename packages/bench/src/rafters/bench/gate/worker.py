@@ -18,6 +18,7 @@ from rafters.bench import suites
 from rafters.bench.workload import Series, is_ours
 
 _DEVICE_SAMPLES = 7  # they differ far less than processes do
+_EAGER_SAMPLES = 45  # enough for one to fall in a quiet moment of a shared host
 
 
 def describe(device: str) -> dict[str, Any]:
@@ -60,7 +61,7 @@ def measure(workload: str, implementation: str) -> dict[str, Any]:
         from rafters.bench import runner
 
         series = _series_of(workload, implementation)
-        samples = runner.SAMPLES if series.workloads[0].eager else _DEVICE_SAMPLES
+        samples = _EAGER_SAMPLES if series.workloads[0].eager else _DEVICE_SAMPLES
         reply = asdict(runner.measure_case(series, series.workloads[0], samples).measurements[0])
     except Exception as error:
         reply = {"implementation": implementation, "status": "failed", "detail": _summary(error)}
