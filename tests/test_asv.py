@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from checkout import commit, new_repository
+from checkout import append, commit, new_repository
 from harness import DEVICE, ROOT, run_python
 from rafters.bench.suites import SUITES
 
@@ -78,3 +78,21 @@ def test_record_catches_up(tmp_path):
     assert after[first] == before[first]
     assert record() == after
     assert all(set(json.loads(text)["params"]) == {"machine", "python"} for text in after.values())
+
+
+def test_stored_history_opens_whole(tmp_path):
+    """Users keep asv's results, so names and versions must last. Never edit asv_history.json."""
+    repository = new_repository(tmp_path / "repository")
+    stored = json.loads((ROOT / "tests/asv_history.json").read_text())
+    stored["commit_hash"] = commit(repository)
+    append(repository / ".asv/results/stored/result.json", json.dumps(stored))
+    for command in ("machine --yes --machine stored", "run --bench just-discover", "publish"):
+        run_python("-m", "asv", *command.split(), cwd=repository, HOME=tmp_path)
+
+    benchmarks = json.loads((repository / ".asv/html/index.json").read_text())["benchmarks"]
+    for name, (values, (lines,), *_) in stored["results"].items():
+        (graph,) = repository.glob(f".asv/html/graphs/branch-main/**/{name}.json")
+        ((_, drawn),) = json.loads(graph.read_text())
+        shown = zip(benchmarks[name]["params"][0], drawn, strict=True)
+        kept = {line: value for line, value in zip(lines, values, strict=True) if value > 0}
+        assert {line: value for line, value in shown if value} == pytest.approx(kept, rel=1e-3)

@@ -87,7 +87,8 @@ def nix(flake, *arguments):
     shutil.copytree(flake, home / "flake")  # a flake's address cannot hold a space
     store = ("--store", home / "store", "--option", "flake-registry", "")
     try:
-        return json.loads(run(*NIX, *store, *arguments, "--json", cwd=home / "flake", HOME=home))
+        where = {"cwd": home / "flake", "HOME": home, "LD_LIBRARY_PATH": None}
+        return json.loads(run(*NIX, *store, *arguments, "--json", **where))
     finally:
         run("chmod", "-R", "u+w", home)
 
