@@ -143,7 +143,8 @@ def test_a_cached_plan_does_not_hide_the_call():
     x = torch.full((3,), 2.0)
     assert cube(x).tolist() == [8, 8, 8]
     assert "rafters.toy_power" in make_fx(cube)(x).code
-    assert "rafters::toy_power" in str(torch.jit.trace(cube, x).graph)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        assert "rafters::toy_power" in str(torch.jit.trace(cube, x).graph)
     assert type(cube(x.as_subclass(Subclass))) is Subclass
     with Doubling():
         assert cube(x).tolist() == [16, 16, 16]
