@@ -7,21 +7,20 @@ import pytest
 from rafters.bench.gate import scope
 from rafters.bench.gate.acceptance import accept
 from rafters.bench.gate.report import Report
-from rafters.bench.gate.rule import Key, Rounds, judge
-from rafters.bench.results import Measurement
+from rafters.bench.gate.rule import Key, Reading, Rounds, judge
 
 KEY = Key("softmax/models/shape", "rafters")
 FORCED = Key("softmax/ladder/shape", "rafters:cuda.warp")
 
 
 def measurement(value):
-    """From microseconds, those and eager samples, or a status."""
+    """From a status, from microseconds, or from those of (device, loop, torch's loop)."""
     if isinstance(value, str):
-        return Measurement("rafters", value, "a | reason")
-    device, *eager = value if isinstance(value, tuple) else [value]
-    samples = [device * 1e-6, device * 1e-7, device * 1e-5]
-    return Measurement(
-        "rafters", "ok", "cuda.warp", samples=samples, eager_samples=[e * 1e-6 for e in eager]
+        return Reading("rafters", value, "a | reason")
+    device, *loops = (v * 1e-6 for v in (value if isinstance(value, tuple) else [value]))
+    samples = [device, device / 10, device * 10]
+    return Reading(
+        "rafters", "ok", "cuda.warp", samples=samples, eager_samples=loops[:1], pace=loops[1:]
     )
 
 
@@ -84,16 +83,24 @@ def test_a_tighter_factor():
 
 
 def test_eager_time_is_a_case_of_its_own():
-    comparisons = judged(((4, 10), (4, 12)), ((4, 10), (9, 12)))
+    comparisons = judged(((4, 10, 8), (4, 12, 8)), ((4, 10, 8), (9, 12, 8)))
     assert {c.name: c.outcome for c in comparisons} == {
         "softmax/models/shape": "same",
         "softmax/models/shape/eager": "slower",
     }
 
 
-def test_a_busy_host_does_not_make_a_loop_slower():
-    comparisons = judged(((4, 10, 10, 15), (4, 15, 15, 10)))
-    assert [c.outcome for c in comparisons] == ["same", "same"]
+@pytest.mark.parametrize(
+    ("base", "head", "seconds"),
+    [
+        ((4, 10, 8), (4, 15, 12), 10e-6),  # the host slowed down
+        ((4, 15, 12), (4, 12, 8), 18e-6),  # the host sped up, which must not hide a slowdown
+        ((50, 51, 12), (50, 51, 8), 51e-6),  # the loop waits for the GPU, whatever the host does
+    ],
+)
+def test_a_loop_is_judged_at_the_pace_of_the_base(base, head, seconds):
+    stages = [(base, head)] * (2 if seconds > base[1] * 1.1e-6 else 1)
+    assert judged(*stages)[1].head == pytest.approx(seconds)
 
 
 def test_a_forced_kernel_need_not_serve_every_shape():

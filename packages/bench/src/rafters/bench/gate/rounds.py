@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rafters.bench.gate.process import Worker, WorkerError
-from rafters.bench.gate.rule import Key, Rounds
-from rafters.bench.results import Measurement
+from rafters.bench.gate.rule import Key, Reading, Rounds
 
 _MAX_CRASHES = 3  # in one round; each costs a new process, and a hang costs the timeout
 _MAX_COMPILERS = 6  # for each side; each holds a workload's inputs on the GPU
@@ -48,16 +47,16 @@ class Sides:
             _await(workers)
             for (i, side), worker in zip(turns, workers, strict=True):
                 self.tell(f"measuring {len(keys)} cases on the {side}, round {i + 1} of {rounds}")
-                so_far: dict[Key, list[Measurement]] = {k: getattr(taken[k], side) for k in keys}
+                so_far: dict[Key, list[Reading]] = {k: getattr(taken[k], side) for k in keys}
                 sound = [key for key in keys if not any(m.is_fault for m in so_far[key])]
-                for key, measurement in self._round(side, worker, sound).items():
-                    so_far[key].append(measurement)
+                for key, reading in self._round(side, worker, sound).items():
+                    so_far[key].append(reading)
         return taken
 
     def _start(self, side: str) -> Worker:
         return Worker(getattr(self, side), self.timeout)
 
-    def _round(self, side: str, worker: Worker, keys: Sequence[Key]) -> dict[Key, Measurement]:
+    def _round(self, side: str, worker: Worker, keys: Sequence[Key]) -> dict[Key, Reading]:
         """Ends the worker. A crash is charged to its case, and a new process goes on."""
         results, crashes = {}, 0
         try:
@@ -65,7 +64,7 @@ class Sides:
                 try:
                     results[key] = _parse(worker.ask("measure", *key))
                 except WorkerError as error:
-                    results[key] = Measurement(key.implementation, "failed", str(error))
+                    results[key] = Reading(key.implementation, "failed", str(error))
                     crashes += 1
                     if crashes == _MAX_CRASHES:
                         break
@@ -82,6 +81,6 @@ def _await(workers: Sequence[Worker]) -> None:
             worker.receive()
 
 
-def _parse(reply: dict[str, Any]) -> Measurement:
+def _parse(reply: dict[str, Any]) -> Reading:
     """The base may be newer than this release, and know more fields."""
-    return Measurement(**{f.name: reply[f.name] for f in fields(Measurement) if f.name in reply})
+    return Reading(**{f.name: reply[f.name] for f in fields(Reading) if f.name in reply})

@@ -5,8 +5,10 @@ with its best process, and the rounds that made a case a suspect have no say in 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from operator import truediv
+from statistics import median
 from typing import NamedTuple
 
 from rafters.bench.results import Measurement
@@ -17,6 +19,7 @@ SCREENING_FACTOR = 1.03
 DECIDING_ROUNDS = 5
 FACTOR = 1.10
 FLOOR_SECONDS = 0.2e-6
+_HOST_BOUND = 1.2  # a loop that takes this many times its device time
 
 
 class Key(NamedTuple):
@@ -24,11 +27,17 @@ class Key(NamedTuple):
     implementation: str
 
 
-class Rounds(NamedTuple):
-    """One measurement from each process that got as far as this case."""
+@dataclass
+class Reading(Measurement):
+    pace: list[float] = field(default_factory=list)
+    """For each eager sample, one of a loop of plain torch calls."""
 
-    base: list[Measurement]
-    head: list[Measurement]
+
+class Rounds(NamedTuple):
+    """One reading from each process that got as far as this case."""
+
+    base: list[Reading]
+    head: list[Reading]
 
 
 class Outcome(StrEnum):
@@ -84,7 +93,7 @@ def _compare_all(taken: dict[Key, Rounds], factor: float) -> list[Comparison]:
         if is_refused and key.implementation != OURS:
             continue  # a forced kernel serves only some shapes
         comparisons.append(_compare(key, rounds, False, factor))
-        if comparisons[-1].head and all(_best(side, eager=True) for side in rounds):
+        if comparisons[-1].head and all(_eager_times(rounds)):
             comparisons.append(_compare(key, rounds, True, factor))
     return comparisons
 
@@ -96,7 +105,7 @@ def _decide(suspect: Comparison, rounds: Rounds, factor: float) -> Comparison:
 
 
 def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison:
-    base, head = (_best(side, eager) for side in rounds)
+    base, head = _eager_times(rounds) if eager else _device_times(rounds)
     kernels = dict.fromkeys(m.detail for m in rounds.base + rounds.head if m.status == "ok")
     kernel = " to ".join(kernels)
 
@@ -119,13 +128,26 @@ def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison
     return result(Outcome.FASTER if _exceeds(base, head, factor) else Outcome.SAME)
 
 
-def _best(side: list[Measurement], eager: bool) -> float | None:
-    """The smallest median. Of a Python loop, the smallest sample.
+def _device_times(rounds: Rounds) -> list[float | None]:
+    """Each side's smallest median."""
+    return [min(filter(None, (r.seconds for r in side)), default=None) for side in rounds]
 
-    A shared host runs at two thirds of its speed for long stretches, which moves a loop's median.
+
+def _eager_times(rounds: Rounds) -> list[float | None]:
+    """A shared host changes speed by half from moment to moment, and so does a loop that it bounds.
+
+    So each sample is divided by the torch loop timed right after it. The ratios are turned back
+    into seconds at one pace for both sides.
     """
-    times = (min(m.eager_samples, default=None) if eager else m.seconds for m in side)
-    return min(filter(None, times), default=None)
+    base, head = ([r for r in side if r.eager_samples] for side in rounds)
+    waits_for_gpu = any(min(r.eager_samples) < _HOST_BOUND * (r.seconds or 0) for r in base)
+    if not base or waits_for_gpu or not all(r.pace for r in base + head):
+        return [min((min(r.eager_samples) for r in side), default=None) for side in (base, head)]
+    pace = median(sample for r in base for sample in r.pace)
+    return [
+        min((pace * median(map(truediv, r.eager_samples, r.pace)) for r in side), default=None)
+        for side in (base, head)
+    ]
 
 
 def _exceeds(seconds: float | None, other: float | None, factor: float) -> bool:

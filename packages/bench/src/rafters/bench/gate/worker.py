@@ -18,7 +18,7 @@ from rafters.bench import suites
 from rafters.bench.workload import Series, is_ours
 
 _DEVICE_SAMPLES = 7  # they differ far less than processes do
-_EAGER_SAMPLES = 45  # enough for one to fall in a quiet moment of a shared host
+_PACEMAKER = "copy kernel"  # one plain torch call
 
 
 def describe(device: str) -> dict[str, Any]:
@@ -61,8 +61,12 @@ def measure(workload: str, implementation: str) -> dict[str, Any]:
         from rafters.bench import runner
 
         series = _series_of(workload, implementation)
-        samples = _EAGER_SAMPLES if series.workloads[0].eager else _DEVICE_SAMPLES
-        reply = asdict(runner.measure_case(series, series.workloads[0], samples).measurements[0])
+        (work,), samples = series.workloads, _DEVICE_SAMPLES
+        if work.eager:
+            series = replace(series, implementations=(implementation, _PACEMAKER))
+            samples = runner.SAMPLES
+        taken = runner.measure_case(series, work, samples).measurements
+        reply = {**asdict(taken[0]), "pace": taken[-1].eager_samples}
     except Exception as error:
         reply = {"implementation": implementation, "status": "failed", "detail": _summary(error)}
     if torch.cuda.is_initialized():
