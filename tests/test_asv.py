@@ -11,7 +11,10 @@ from rafters.bench.suites import SUITES
 
 pytest.importorskip("asv")
 
-BENCHMARK = f"softmax.{'Cpu' if DEVICE == 'cpu' else 'Widths'}.track_128x1024_float32"
+BENCHMARK = {
+    "cpu": "softmax.Cpu.track_128x1024_float32",
+    "cuda": "softmax.Variants.track_64x1024x1024_bfloat16_dim1",
+}[DEVICE]
 BREAKAGE = "\nsoftmax = lambda x, *_, **__: x\n"
 
 
