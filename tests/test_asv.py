@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 
 import pytest
 
@@ -31,7 +32,8 @@ def test_run_and_publish(tmp_path):
     repository = new_repository(tmp_path / "repository")
 
     def asv(*arguments):
-        return run_python("-m", "asv", *arguments, cwd=repository, HOME=tmp_path, PYTHONPATH=None)
+        inherited = {"PYTHONPATH": os.environ.get("PYTHONPATH")}  # without this checkout
+        return run_python("-m", "asv", *arguments, cwd=repository, HOME=tmp_path, **inherited)
 
     def stored(commit_hash):
         (file,) = repository.glob(f".asv/results/*/{commit_hash[:8]}*.json")
