@@ -55,7 +55,7 @@ def _benchmarks(file: Path, run: Run) -> list[str]:
     """Patterns for just what the run holds, so that a partial run erases no stored value."""
     for suite in SUITES:
         importlib.import_module(f"{__package__}.{suite}")
-    cases = {f"{s.suite}/{s.name}/{case.label}": case for s in run.series for case in s.cases}
+    cases = dict(run.named_cases())
     patterns = []
     for tracked in Tracked.__subclasses__():
         owner = f"{tracked.__module__.removeprefix(f'{__package__}.')}.{tracked.__name__}"

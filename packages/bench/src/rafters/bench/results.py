@@ -130,12 +130,15 @@ class Run:
     source_hash: str
     series: list[SeriesResult]
 
+    def named_cases(self) -> list[tuple[str, Case]]:
+        """Each case, with the name that `Series.name_of` gives its workload."""
+        return [(f"{s.suite}/{s.name}/{c.label}", c) for s in self.series for c in s.cases]
+
     def faults(self) -> list[str]:
         """Where one of our own implementations failed or was wrong."""
         return [
-            f"{series.suite}/{series.name}/{case.label}: {m.implementation} {m.status}: {m.detail}"
-            for series in self.series
-            for case in series.cases
+            f"{name}: {m.implementation} {m.status}: {m.detail}"
+            for name, case in self.named_cases()
             for m in case.measurements
             if is_ours(m.implementation) and m.is_fault
         ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rafters.bench import commits
+from rafters.bench.fingerprint import is_measured
 from rafters.bench.gate import rule, scope
 from rafters.bench.gate.acceptance import accept
 from rafters.bench.gate.process import Worker, WorkerError
@@ -73,12 +74,10 @@ def _blind_spots(head: str, changed: Sequence[str]) -> list[str]:
 def _export(base: str, head: str, sides: Sides) -> None:
     """Both get the base's workloads and timer, or a change could pass by shrinking a shape."""
     base_files = commits.sources(base)
-    bench = {name: text for name, text in base_files.items() if name.startswith(scope.BENCH)}
+    bench = {name: text for name, text in base_files.items() if not is_measured(name)}
     if not bench:
         raise GateError(f"the base, {base[:8]}, has no rafters benchmarks")
-    kernels = {
-        n: text for n, text in commits.sources(head).items() if not n.startswith(scope.BENCH)
-    }
+    kernels = {name: text for name, text in commits.sources(head).items() if is_measured(name)}
     for folder, files in ((sides.base, base_files), (sides.head, kernels | bench)):
         # As a namespace package it would take what the commit lacks from an installed copy.
         for name, content in {"__init__.py": b"", **files}.items():

@@ -4,13 +4,12 @@ import posixpath
 from collections.abc import Iterable, Mapping
 
 from rafters.bench.commits import installed_path
-
-BENCH = "bench/"
+from rafters.bench.fingerprint import is_measured
 
 
 def measured_files(paths: Iterable[str]) -> list[str]:
     """Those that the sides do not share, as installed. They share the libraries and the bench."""
-    return [name for name in map(installed_path, paths) if name and not name.startswith(BENCH)]
+    return [name for name in map(installed_path, paths) if name and is_measured(name)]
 
 
 def affected(files: Iterable[str], packages: Mapping[str, str]) -> list[str]:
