@@ -14,7 +14,7 @@ from rafters.core import backends
 from rafters.core.backend import Backend, choose
 from rafters.core.operator import Operator
 from rafters.core.plan import TorchPlan
-from rafters.core.plan_cache import MAX_PLANS
+from rafters.core.plan_cache import MAX_PLANS, PlanCache
 
 
 @dataclass(frozen=True)
@@ -153,3 +153,18 @@ def test_a_cached_plan_does_not_hide_the_call():
     with forward_ad.dual_level():
         dual = cube(forward_ad.make_dual(x, torch.ones(3)))
         assert forward_ad.unpack_dual(dual).tangent.tolist() == [12, 12, 12]
+
+
+def test_a_family_without_kernels_is_named():
+    with pytest.raises(ValueError, match=r"has no kernel for this operator; use one of auto, tri"):
+        choose(TABLE[2:], "cuda", Problem(1))
+
+
+def test_plans_tell_apart_absent_and_repeated_tensors():
+    cache, x, y = PlanCache(), torch.ones(3), torch.ones(3)
+    calls = {"twice": (x, x, None), "last": (x, None, y), "wider": (x, torch.ones(4), None)}
+    for name, tensors in calls.items():
+        assert cache.find(tensors, ((1, 2),), "auto") is None
+        cache.add(tensors, ((1, 2),), "auto", name)
+    assert [cache.find(tensors, ((1, 2),), "auto") for tensors in calls.values()] == list(calls)
+    assert cache.find(calls["twice"], ((1, 2.0),), "auto") is None

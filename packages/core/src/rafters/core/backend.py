@@ -80,8 +80,10 @@ def candidates(table: Sequence[Backend[P]], name: object) -> list[Backend[P]]:
         raise TypeError(f"backend must be a string such as 'auto', got {name!r}")
     rows = [row for row in table if name in (AUTO, row.name, family_of(row.name))]
     if not rows:
-        known = dict.fromkeys([AUTO, *FAMILIES, *(row.name for row in table)])
-        raise ValueError(f"backend={name!r} is unknown; use one of {', '.join(known)}")
+        names = [row.name for row in table]
+        known = dict.fromkeys([AUTO, *(f for f in FAMILIES if f in map(family_of, names)), *names])
+        problem = "has no kernel for this operator" if name in FAMILIES else "is unknown"
+        raise ValueError(f"backend={name!r} {problem}; use one of {', '.join(known)}")
     return rows
 
 

@@ -22,7 +22,8 @@ _operators: dict[str, "Operator[Any]"] = {}
 class Operator(Generic[P]):
     """`torch.ops.rafters.<name>`, whose schema lists tensors, then options, then `str backend`.
 
-    Each callback takes the tensors and the options, without the backend:
+    Tensors after the first may be optional. Each callback takes the tensors and the options,
+    without the backend:
 
     - `check` raises for bad arguments, and returns the options in the schema's types.
     - `describe` returns the problem that `table` is asked about.
@@ -96,14 +97,15 @@ class Operator(Generic[P]):
         self, tensors: Tensors, options: Options, backend: str
     ) -> Callable[..., Any]:
         run = self._bind(tensors, options, backend)
-        if not any(x.requires_grad for x in tensors):
+        if not any(x is not None and x.requires_grad for x in tensors):
             return run
         record, rest = self._record, (*self._checked(tensors, options, backend), backend)
         return lambda *xs: record(*xs, (run, rest)) if torch.is_grad_enabled() else run(*xs)
 
     def _run(self, *args: Any) -> Any:
         """What the dispatcher calls."""
-        call = args[: self._tensor_count], args[self._tensor_count : -1], args[-1]
+        options = tuple(tuple(o) if type(o) is list else o for o in args[self._tensor_count : -1])
+        call = args[: self._tensor_count], options, args[-1]
         if (function := self._dispatched_plans.find(*call)) is None:
             function = self._bind(*call)
             self._dispatched_plans.add(*call, function)
@@ -113,11 +115,16 @@ class Operator(Generic[P]):
         ctx.save_for_backward(*inputs[: self._tensor_count])
         ctx.options = inputs[self._tensor_count : -1]
 
-    def _differentiate_reference(self, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        _, pull_back, *_ = torch.func.vjp(
-            lambda *tensors: self._reference(*tensors, *ctx.options), *ctx.saved_tensors
+    def _differentiate_reference(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        saved = dict(enumerate(ctx.saved_tensors))
+        varied = {i: x for i, x in saved.items() if x is not None and x.is_floating_point()}
+        results, pull_back, *_ = torch.func.vjp(
+            lambda tensors: self._reference(*(saved | tensors).values(), *ctx.options), varied
         )
-        return (*pull_back(grad), *[None] * (len(ctx.options) + 1))
+        if isinstance(grads[0], list):  # how the dispatcher passes those of a `Tensor[]`
+            grads = tuple(grads[0])
+        (found,) = pull_back(grads if isinstance(results, tuple) else grads[0])
+        return (*map(found.get, saved), *[None] * (len(ctx.options) + 1))
 
     def _dispatch(self, tensors: Tensors, options: Options, backend: str) -> Any:
         options = self._checked(tensors, options, backend)
@@ -132,8 +139,10 @@ class Operator(Generic[P]):
         return self._reference(*tensors, *options)
 
 
-def _is_plain(x: torch.Tensor) -> bool:
-    """Whether it is an ordinary tensor whose values lie in memory."""
+def _is_plain(x: torch.Tensor | None) -> bool:
+    """Whether it is absent, or an ordinary tensor whose values lie in memory."""
+    if x is None:
+        return True
     if type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_nested:
         return False
     try:

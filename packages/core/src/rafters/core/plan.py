@@ -1,9 +1,10 @@
 """Plans: all that a call needs, worked out once for its shapes, strides and options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -27,17 +28,20 @@ class TorchPlan:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A contiguous tensor that each call allocates anew."""
+    """A tensor that each call allocates anew."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    strides: tuple[int, ...] | None = None
+    """By default it is contiguous."""
 
     def allocator(self) -> Callable[[], torch.Tensor]:
         """On a GPU, to be called while it is the current device."""
+        layout = self.shape, self.strides or contiguous_strides(self.shape)
         if self.device.type == "cuda":
-            return partial(cuda_allocator(), self.shape, contiguous_strides(self.shape), self.dtype)
-        return partial(torch.empty, self.shape, dtype=self.dtype, device=self.device)
+            return partial(cuda_allocator(), *layout, self.dtype)
+        return partial(torch.empty_strided, *layout, dtype=self.dtype, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,7 @@ class KernelPlan:
 
     def bind(self) -> Callable[..., torch.Tensor]:
         device = self.result.device
-        on_gpu = device.type == "cuda"
-        index = device.index if on_gpu else -1
-        current_device = current_device_getter() if on_gpu else lambda: index
+        index, current_device = _index_and_getter(device)
         with torch.cuda.device(index):
             launches = [launch.bind() for launch in self.launches]
         new_result = self.result.allocator()
@@ -71,3 +73,46 @@ class KernelPlan:
             return result
 
         return run
+
+
+class Step(NamedTuple):
+    launch: Launch
+    tensors: Sequence[str]
+    """The names of what it gets: two at least."""
+
+
+@dataclass(frozen=True)
+class ChainPlan:
+    """Launches that each take some of a call's tensors, by name. It returns a tuple."""
+
+    device: torch.device
+    inputs: Sequence[str]
+    buffers: Mapping[str, Buffer]
+    """Results and scratch memory. They are not cleared."""
+    steps: Sequence[Step]
+    results: Sequence[str]
+    """Two at least."""
+
+    def bind(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+        index, current_device = _index_and_getter(self.device)
+        place = [*self.inputs, *self.buffers].index
+        with torch.cuda.device(index):
+            steps = [(s.launch.bind(), itemgetter(*map(place, s.tensors))) for s in self.steps]
+        allocators = [buffer.allocator() for buffer in self.buffers.values()]
+        results = itemgetter(*map(place, self.results))
+
+        def run(*inputs: torch.Tensor | None) -> Any:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return run(*inputs)
+            tensors = (*inputs, *[allocate() for allocate in allocators])
+            for launch, pick in steps:
+                launch(pick(tensors))
+            return results(tensors)
+
+        return run
+
+
+def _index_and_getter(device: torch.device) -> tuple[int, Callable[[], int]]:
+    """A device's index, and a function that returns the current one's. Off CUDA both are -1."""
+    return (device.index, current_device_getter()) if device.type == "cuda" else (-1, lambda: -1)

@@ -1,16 +1,18 @@
 """Finds a call's bound plan again, in two microseconds or so."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
+from operator import call, is_
 from typing import Any, NamedTuple
-
-import torch
 
 from rafters.core.torch_private import layout_guard
 
 MAX_PLANS = 1024
 
-Tensors = tuple[torch.Tensor, ...]
+Tensors = tuple[Any, ...]
+"""The first is a tensor. An optional one may be None."""
 Options = tuple[Any, ...]
+"""Hashable: a list of the schema is a tuple here."""
 
 
 class _Entry(NamedTuple):
@@ -45,16 +47,26 @@ class PlanCache:
     ) -> None:
         if self._count >= MAX_PLANS:
             self._entries, self._count = {}, 0
-        entry = _Entry(layout_guard(tensors), _traits(tensors, options), function)
+        entry = _Entry(_guard(tensors), _traits(tensors, options), function)
         self._entries.setdefault((backend, options, tensors[0].shape), []).append(entry)
         self._count += 1
+
+
+def _guard(tensors: Tensors) -> Callable[..., bool]:
+    """PyTorch's guard takes neither None nor one tensor twice, so those get a guard each."""
+    if len({id(x) for x in tensors if x is not None}) == len(tensors):
+        return layout_guard(tensors)
+    guards = [partial(is_, None) if x is None else layout_guard((x,)) for x in tensors]
+    return lambda *others: all(map(call, guards, others))
 
 
 def _traits(tensors: Tensors, options: Options) -> list[object]:
     """Alignments, and the options' types: 1.0 == 1, but only one of them is a valid axis."""
     traits: list[object] = []
     for x in tensors:
-        traits.append(x.data_ptr() % 16)
+        if x is not None:
+            traits.append(x.data_ptr() % 16)
     for option in options:
-        traits.append(type(option))
+        kind = type(option)
+        traits.append([*map(type, option)] if kind is tuple else kind)
     return traits

@@ -1,14 +1,15 @@
 """Launches of Triton kernels, compiled for an explicit signature.
 
 Triton's JIT specialises on the values of integer arguments, so a new length can compile again,
-and it inspects every argument on every call. Here integers are always 64-bit run-time values.
+and it inspects every argument on every call. Here a plain integer is a 64-bit run-time value, and
+the launcher says what more the compiler may know, with `Integer` and `Constant`.
 """
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,14 +17,38 @@ from rafters.core.device import Gpu
 from rafters.core.launch import BoundLaunch
 from rafters.core.torch_private import current_stream_getter
 
-Scalar = int | float | ctypes.c_double | tuple[int, ...]
+_TRITON_TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.bool: "u1",
+}
 
-_TRITON_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
-
-class Pointer(NamedTuple):
+@dataclass(frozen=True)
+class Pointer:
     dtype: torch.dtype
     aligned: bool  # to 16 bytes
+
+
+@dataclass(frozen=True)
+class Integer:
+    value: int
+    bits: int = 32
+    multiple_of: int = 1
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A compile-time value among run-time ones."""
+
+    value: object
+
+
+Scalar = int | float | ctypes.c_double | Integer | Constant | tuple["Scalar", ...] | None
+"""Tuples may be named. None is a compile-time value."""
+
+_Path = tuple[int, ...]
 
 
 def is_interpreting() -> bool:
@@ -40,69 +65,112 @@ class TritonLaunch:
     kernel: Any
     programs: int
     warps: int
-    pointers: Sequence[Pointer]
+    pointers: Sequence[Pointer | None]
     scalars: Sequence[Scalar]
-    constants: Mapping[str, bool | int]
+    constants: Mapping[str, bool | int | tuple[int, ...]]
+    stages: int = 3
+    """How deep the loads of a loop over `tl.dot` are pipelined."""
 
     def cubin(self) -> bytes:
-        return bytes(self._compiled().asm["cubin"])
+        return bytes(self.compiled().asm["cubin"])
 
-    def _constants(self) -> tuple[bool | int, ...]:
+    def variant(self) -> tuple[Any, ...]:
+        """All that the machine code depends on."""
+        arguments = (*self.pointers, *self.scalars, *map(Constant, self._constants()))
+        leaves = list(_leaves(arguments))
+        return (
+            self.gpu,
+            self.kernel,
+            _mapped(_type_of, arguments),
+            tuple((path, _value_of(x)) for path, x in leaves if _type_of(x) == "constexpr"),
+            tuple((path, _multiple_of(x)) for path, x in leaves if _multiple_of(x) > 1),
+            (("num_warps", self.warps), ("num_stages", self.stages)),
+        )
+
+    def compiled(self) -> Any:
+        return _compile(*self.variant())
+
+    def _constants(self) -> tuple[object, ...]:
         names = self.kernel.arg_names[len(self.pointers) + len(self.scalars) :]
         return tuple(self.constants[name] for name in names)
 
-    def _compiled(self) -> Any:
-        scalar_types = tuple(map(_scalar_type, self.scalars))
-        return _compile(
-            self.gpu, self.kernel, self.warps, tuple(self.pointers), scalar_types, self._constants()
-        )
-
     def bind(self) -> BoundLaunch:
-        values = [s.value if isinstance(s, ctypes.c_double) else s for s in self.scalars]
-        rest = (*values, *self._constants())
         if self.gpu is None or is_interpreting():
-            import numpy as np
-
-            # A GPU does not warn of overflow or NaN; the interpreter's NumPy would.
-            quietly = np.errstate(all="ignore")
-            return quietly(lambda tensors: self.kernel[(self.programs,)](*tensors, *rest))
-
+            return self._interpreted()
+        rest = (*_mapped(_value_of, tuple(self.scalars)), *self._constants())
         device, current_stream = self.gpu.index, current_stream_getter()
-        runner = self._compiled()[(self.programs, 1, 1)]
+        runner = self.compiled()[(self.programs, 1, 1)]
 
         def run(tensors: tuple[torch.Tensor, ...]) -> None:
-            runner(*map(torch.Tensor.data_ptr, tensors), *rest, stream=current_stream(device))
+            addresses = [None if x is None else x.data_ptr() for x in tensors]
+            runner(*addresses, *rest, stream=current_stream(device))
 
         return run
 
+    def _interpreted(self) -> BoundLaunch:
+        import numpy as np
 
-def _scalar_type(value: Scalar) -> str | tuple[str, ...]:
-    if isinstance(value, tuple):
-        return ("i64",) * len(value)
-    return {int: "i64", float: "fp32", ctypes.c_double: "fp64"}[type(value)]
+        rest = (*_mapped(_value_of, tuple(self.scalars)), *self._constants())
+        # A GPU does not warn of overflow or NaN; the interpreter's NumPy would.
+        quietly = np.errstate(all="ignore")
+        return quietly(lambda tensors: self.kernel[(self.programs,)](*tensors, *rest))
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    return getattr(tree, "_make", tuple)(_mapped(function, branch) for branch in tree)
+
+
+def _leaves(tree: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
+    if isinstance(tree, tuple):
+        for i, branch in enumerate(tree):
+            yield from _leaves(branch, (*path, i))
+    else:
+        yield path, tree
+
+
+def _value_of(leaf: Any) -> Any:
+    return getattr(leaf, "value", leaf)
+
+
+def _type_of(leaf: Any) -> str:
+    match leaf:
+        case Pointer():
+            return f"*{_TRITON_TYPES[leaf.dtype]}"
+        case Integer():
+            return f"i{leaf.bits}"
+        case Constant() | None:
+            return "constexpr"
+    return {int: "i64", float: "fp32", ctypes.c_double: "fp64"}[type(leaf)]
+
+
+def _multiple_of(leaf: Any) -> int:
+    if isinstance(leaf, Pointer):
+        return 16 if leaf.aligned else 1
+    return leaf.multiple_of if isinstance(leaf, Integer) else 1
 
 
 @functools.cache
 def _compile(
     gpu: Gpu,
     kernel: Any,
-    warps: int,
-    pointers: tuple[Pointer, ...],
-    scalar_types: tuple[str | tuple[str, ...], ...],
-    constants: tuple[bool | int, ...],
+    types: tuple[Any, ...],
+    constants: tuple[tuple[_Path, object], ...],
+    multiples: tuple[tuple[_Path, int], ...],
+    options: tuple[tuple[str, int], ...],
 ) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    types = [*(f"*{_TRITON_TYPES[pointer.dtype]}" for pointer in pointers), *scalar_types]
     source = triton.compiler.ASTSource(
         kernel,
-        signature=dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True)),
-        constexprs=dict(zip(kernel.arg_names[len(types) :], constants, strict=True)),
-        attrs={(i,): [["tt.divisibility", 16]] for i, p in enumerate(pointers) if p.aligned},
+        signature=dict(zip(kernel.arg_names, types, strict=True)),
+        constexprs=dict(constants),
+        attrs={path: [["tt.divisibility", multiple]] for path, multiple in multiples},
     )
     major, minor = gpu.capability
     target = GPUTarget("cuda", 10 * major + minor, 32)
     return triton.compile(
-        source, target=target, options={"num_warps": warps, "enable_fp_fusion": True}
+        source, target=target, options={**dict(options), "enable_fp_fusion": True}
     )
