@@ -1,6 +1,7 @@
 """What the tests of all packages share."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,3 +71,16 @@ def run(*command, **options):
 
 def run_python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def run_sanitized(tool, script):
+    """The output of a Python script in which this tool of compute-sanitizer finds nothing."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may not have
+        command += ["--report-api-errors", "no"]
+    # Without the caching allocator, each tensor's bounds are known to the tool.
+    output = run(*command, sys.executable, script, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    assert " 0 errors" in output.replace("(", " ")
+    return output

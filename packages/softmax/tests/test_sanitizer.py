@@ -1,12 +1,9 @@
 """compute-sanitizer finds nothing in any kernel, at small ragged sizes."""
 
-import shutil
-import sys
-
 import pytest
 import torch
 
-from harness import run
+from harness import run_sanitized
 from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX, SOFTMAX_BACKWARD
 
@@ -29,15 +26,9 @@ def launch_all():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_sanitizer_is_clean(tool):
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may not have
-        command += ["--report-api-errors", "no"]
-    # Without the caching allocator, each tensor's bounds are known to the tool.
-    output = run(*command, sys.executable, __file__, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
-    assert " 0 errors" in output.replace("(", " ")
+    output = run_sanitized(tool, __file__)
     probe = (torch.empty(5, 7, device="cuda"),)
     usable = {n for n, why in SOFTMAX.refusals(probe, (1, 1.0, torch.float32)).items() if not why}
     assert {name for name in usable if name.startswith("cuda")} <= set(output.split())

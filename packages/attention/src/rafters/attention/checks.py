@@ -1,0 +1,137 @@
+"""Argument checks. Each error names the argument, the axis and the numbers."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rafters.core.checks import check_tensor, checked_finite
+from rafters.core.plan_cache import Options
+
+MAX_DIM = 256
+
+
+def per_axis(name: str, value: Any, rank: int, kind: type = int) -> tuple[Any, ...]:
+    """From one value, or one for each axis. `kind` is int or bool."""
+    values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
+    for x in values:
+        is_int = isinstance(x, (numbers.Integral, torch.SymInt)) and not isinstance(x, bool)
+        if not (is_int if kind is int else isinstance(x, bool)):
+            raise TypeError(
+                f"{name} must be one {kind.__name__}, or one for each of {rank} axes; got {value!r}"
+            )
+    if len(values) != rank:
+        raise ValueError(f"{name}={value!r} has {len(values)} values, and the grid has {rank} axes")
+    return tuple(x if isinstance(x, (int, torch.SymInt)) else int(x) for x in values)
+
+
+def checked_window(rank: int, size: Any, stride: Any, dilation: Any, causal: Any) -> Options:
+    """All that holds for any grid."""
+    named = {"kernel_size": size, "stride": stride, "dilation": dilation}
+    options = {name: per_axis(name, value, rank) for name, value in named.items()}
+    for axis in range(rank):
+        for name, values in options.items():
+            if values[axis] < 1:
+                raise ValueError(f"{name} is {values[axis]} on axis {axis}; it must be at least 1")
+        if (step := options["stride"][axis]) > (most := options["kernel_size"][axis]):
+            raise ValueError(
+                f"stride is {step} on axis {axis}; it can be at most kernel_size, which is {most}"
+            )
+    return (*options.values(), per_axis("is_causal", causal, rank, bool))
+
+
+def check_forward(rank: int, *arguments: Any) -> Options:
+    q, k, v, rpb, mask, more_k, more_v, *window, scale, heads_first = arguments
+    _check_tokens(rank, q, k, v)
+    size, stride, dilation, causal = checked_window(rank, *window)
+    for axis in range(rank):
+        if (needed := size[axis] * dilation[axis]) > (length := q.shape[1 + axis]):
+            raise ValueError(
+                f"the window does not fit on axis {axis}: kernel_size {size[axis]} x dilation "
+                f"{dilation[axis]} needs {needed} tokens, and the grid has {length}. "
+                "Use a smaller window, or pad the grid"
+            )
+    if rpb is not None:
+        check_tensor("rpb", rpb)
+        table = (q.shape[-2], *[2 * side - 1 for side in size])
+        _check_like("rpb", rpb, table, "[heads, 2 * kernel_size - 1 on each axis]", q)
+    if mask is not None:
+        if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
+            got = mask.dtype if isinstance(mask, torch.Tensor) else type(mask).__name__
+            raise TypeError(f"key_mask must be a torch.bool tensor, got {got}")
+        _check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
+    _check_additional(k, v, more_k, more_v)
+    scale = None if scale is None else checked_finite("scale", scale)
+    return size, stride, dilation, causal, scale, heads_first
+
+
+def check_backward(rank: int, *arguments: Any) -> Options:
+    tensors, (out, lse, grad, grad_lse), options = arguments[:7], arguments[7:11], arguments[11:]
+    *window, heads_first, needs_drpb = options
+    checked = check_forward(rank, *tensors, *window, False)[:-1]
+    q, _, v, rpb = tensors[:4]
+    for name, x in (("out", out), ("grad", grad)):
+        _check_dtype(name, x, q.dtype)
+        _check_like(name, x, (*q.shape[:-1], v.shape[-1]), "that of the output", q)
+    for name, x in (("lse", lse), ("grad_lse", lse if grad_lse is None else grad_lse)):
+        _check_dtype(name, x, torch.promote_types(q.dtype, torch.float32))
+        _check_like(name, x, q.shape[:-1], "[batch, *grid, heads]", q)
+    if needs_drpb and rpb is None:
+        raise ValueError("needs_drpb=True, and there is no rpb")
+    return (*checked, per_axis("heads_first", heads_first, 3, bool), needs_drpb)
+
+
+def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
+    for name, x in (("query", q), ("key", k), ("value", v)):
+        check_tensor(name, x)
+        _check_dtype(name, x, q.dtype)
+        if x.ndim != rank + 3:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; na{rank}d takes {rank + 3} axes: "
+                f"[batch, {rank} of the grid, heads, dim]"
+            )
+        if not 1 <= x.shape[-1] <= MAX_DIM:
+            raise ValueError(f"{name} has a head dim of {x.shape[-1]}; use 1 to {MAX_DIM}")
+    heads, key_heads = q.shape[-2], k.shape[-2]
+    _check_like("key", k, (*q.shape[:-2], key_heads, q.shape[-1]), "query's but for the heads", q)
+    _check_like("value", v, (*k.shape[:-1], v.shape[-1]), "key's but for the head dim", q)
+    if heads != key_heads and (key_heads == 0 or heads % key_heads):
+        raise ValueError(
+            f"query has {heads} heads and key has {key_heads} (axis {rank + 1}); "
+            "key's must divide query's"
+        )
+
+
+def _check_additional(k: Any, v: Any, more_k: Any, more_v: Any) -> None:
+    if (more_k is None) != (more_v is None):
+        absent = "additional_keys" if more_k is None else "additional_values"
+        raise ValueError(f"{absent} is None; give both additional_keys and additional_values")
+    if more_k is None:
+        return
+    for name, x, like in (("additional_keys", more_k, k), ("additional_values", more_v, v)):
+        check_tensor(name, x)
+        _check_dtype(name, x, k.dtype)
+        count = more_k.shape[1] if more_k.ndim > 1 else 1
+        shape = (k.shape[0], count, *like.shape[-2:])
+        _check_like(name, x, shape, "[batch, tokens, key heads, dim]", k)
+
+
+def _check_dtype(name: str, x: torch.Tensor, dtype: torch.dtype) -> None:
+    if x.dtype != dtype:
+        raise TypeError(f"{name} is {x.dtype}; with this query it must be {dtype}")
+
+
+def _check_like(
+    name: str, x: torch.Tensor, shape: Sequence[int], meaning: str, query: torch.Tensor
+) -> None:
+    if x.device != query.device:
+        raise ValueError(f"{name} is on {x.device} and query is on {query.device}")
+    if x.ndim != len(shape):
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be {meaning}: {tuple(shape)}")
+    for axis in range(x.ndim):
+        if x.shape[axis] != shape[axis]:
+            raise ValueError(
+                f"{name} has {x.shape[axis]} on axis {axis} of its shape {tuple(x.shape)}; "
+                f"it must be {meaning}: {tuple(shape)}"
+            )

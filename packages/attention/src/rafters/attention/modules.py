@@ -1,0 +1,113 @@
+"""Neighborhood attention layers. Their parameters have NATTEN's names, so its checkpoints load."""
+
+import numbers
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from rafters.attention.checks import MAX_DIM, checked_window
+from rafters.attention.ops import Bools, Ints, attend
+from rafters.core.backend import AUTO
+from rafters.core.checks import check_tensor, checked_finite
+
+
+class _NeighborhoodAttention(nn.Module):
+    rank: ClassVar[int]
+    rpb: nn.Parameter | None
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        kernel_size: Ints,
+        *,
+        stride: Ints = 1,
+        dilation: Ints = 1,
+        is_causal: Bools = False,
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        proj_drop: float = 0.0,
+        rel_pos_bias: bool = False,
+        backend: str = AUTO,
+    ) -> None:
+        """The window arguments and `backend` are those of `na2d`, and `qk_scale` is its `scale`.
+
+        Args:
+            embed_dim: the channels of the input and the output.
+            num_heads: must divide `embed_dim`.
+            qkv_bias: whether the projection to queries, keys and values has a bias.
+            proj_drop: the dropout after the output's projection.
+            rel_pos_bias: whether to train a relative position bias, `rpb`.
+        """
+        super().__init__()
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.head_dim = _head_dim(embed_dim, num_heads)
+        window = checked_window(self.rank, kernel_size, stride, dilation, is_causal)
+        self.kernel_size, self.stride, self.dilation, self.is_causal = window
+        self.scale = (
+            self.head_dim**-0.5 if qk_scale is None else checked_finite("qk_scale", qk_scale)
+        )
+        self.backend = backend
+
+        self.qkv = nn.Linear(embed_dim, 3 * embed_dim, bias=qkv_bias)
+        table = (num_heads, *(2 * side - 1 for side in self.kernel_size))
+        self.register_parameter("rpb", nn.Parameter(torch.empty(table)) if rel_pos_bias else None)
+        self.proj = nn.Linear(embed_dim, embed_dim)
+        self.proj_drop = nn.Dropout(proj_drop)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws `rpb` anew. The projections have their own method."""
+        if self.rpb is not None:
+            nn.init.trunc_normal_(self.rpb, std=0.02)
+
+    def forward(self, x: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        """`x` is `[B, *grid, embed_dim]`. False in `key_mask`, `[B, *grid]`, hides a token."""
+        check_tensor("x", x)
+        if x.ndim != self.rank + 2 or x.shape[-1] != self.embed_dim:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}; this layer takes {self.rank + 2} axes: "
+                f"[batch, {self.rank} of the grid, {self.embed_dim} channels]"
+            )
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
+        window = (self.kernel_size, self.stride, self.dilation, self.is_causal)
+        tensors = (q, k, v, self.rpb, key_mask, None, None)
+        out, _ = attend(self.rank, tensors, window, self.scale, self.backend)
+        result: Tensor = self.proj_drop(self.proj(out.flatten(-2)))
+        return result
+
+    def extra_repr(self) -> str:
+        names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal")
+        shown = [f"{name}={getattr(self, name)}" for name in names]
+        return ", ".join([*shown, f"rel_pos_bias={self.rpb is not None}"])
+
+
+def _head_dim(embed_dim: int, num_heads: int) -> int:
+    for name, value in (("embed_dim", embed_dim), ("num_heads", num_heads)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an int, got {value!r}")
+    if num_heads < 1 or embed_dim % num_heads or not 1 <= embed_dim // num_heads <= MAX_DIM:
+        raise ValueError(
+            f"num_heads={num_heads} must divide embed_dim={embed_dim} into heads of 1 to "
+            f"{MAX_DIM} channels"
+        )
+    return embed_dim // num_heads
+
+
+class NeighborhoodAttention1D(_NeighborhoodAttention):
+    """Projects `[B, L, C]` to queries, keys and values, runs `na1d`, and projects the result."""
+
+    rank = 1
+
+
+class NeighborhoodAttention2D(_NeighborhoodAttention):
+    """Projects `[B, Y, X, C]` to queries, keys and values, runs `na2d`, and projects the result."""
+
+    rank = 2
+
+
+class NeighborhoodAttention3D(_NeighborhoodAttention):
+    """Projects `[B, T, Y, X, C]` to queries, keys and values, runs `na3d`, and projects back."""
+
+    rank = 3

@@ -1,0 +1,135 @@
+"""The public functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rafters.attention.registration import FORWARD
+from rafters.core.backend import AUTO, KERNEL_DTYPES
+
+Ints = int | Sequence[int]
+Bools = bool | Sequence[bool]
+
+
+def na1d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    is_causal: Bools = False,
+    scale: float | None = None,
+    rpb: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str = AUTO,
+) -> Any:
+    """Neighborhood attention over a sequence, `[B, L, H, D]`. The arguments are `na2d`'s."""
+    tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
+    results = attend(1, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    return results if return_lse else results[0]
+
+
+def na2d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    is_causal: Bools = False,
+    scale: float | None = None,
+    rpb: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str = AUTO,
+) -> Any:
+    """Each query attends to a window of keys around it, which shifts inward at the borders.
+
+    The four window arguments take one value, or one for each axis of the grid.
+
+    Args:
+        query: `[B, *grid, H, D]`, with any strides. D is 1 to 256.
+        key: `[B, *grid, Hkv, D]`. Query head h reads key head `h // (H // Hkv)`.
+        value: `[B, *grid, Hkv, Dv]`. Dv is 1 to 256.
+        kernel_size: the window's side: odd, even or 1. Times `dilation`, it must fit the grid.
+        stride: how many neighbouring queries share a window, up to `kernel_size`.
+        dilation: the distance between a window's keys.
+        is_causal: whether a query sees no key after itself on that axis.
+        scale: multiplies the logits. None means `D ** -0.5`.
+        rpb: a trainable bias `[H, 2 * kernel_size - 1 on each axis]`, added after scaling. Its
+            index is `(key - query) / dilation + kernel_size - 1`. It may have its own dtype.
+        key_mask: boolean `[B, *grid]`; False hides a key. A query left without keys gives zeros.
+        additional_keys: `[B, M, Hkv, D]`, which every query sees, in the same softmax.
+        additional_values: `[B, M, Hkv, Dv]`.
+        return_lse: whether to return `(output, lse)`. The lse is the natural logarithm of the
+            softmax's denominator: float32 `[B, *grid, H]`, differentiable, -inf without keys.
+        backend: `"auto"`, a family (`"triton"`, `"torch"`), or one of
+            `rafters.core.backends("na2d")`. One that cannot serve the input raises ValueError.
+
+    Returns:
+        The output: contiguous `[B, *grid, H, Dv]`.
+    """
+    tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
+    results = attend(2, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    return results if return_lse else results[0]
+
+
+def na3d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    is_causal: Bools = False,
+    scale: float | None = None,
+    rpb: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str = AUTO,
+) -> Any:
+    """Neighborhood attention over a volume, `[B, T, Y, X, H, D]`. The arguments are `na2d`'s."""
+    tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
+    results = attend(3, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    return results if return_lse else results[0]
+
+
+def attend(
+    rank: int,
+    tensors: tuple[Any, ...],
+    window: tuple[Any, ...],
+    scale: float | None,
+    backend: str,
+    heads_first: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The output and the lse. `heads_first` is the output's order in memory."""
+    window = tuple([tuple(x) if isinstance(x, list) else x for x in window])
+    options = (*window, scale, heads_first)
+    return FORWARD[rank].call(_autocast(*tensors), options, backend)  # type: ignore[no-any-return]
+
+
+def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *more: Any) -> tuple[Any, ...]:
+    """Under autocast, casts the tokens down. The bias keeps its precision."""
+    if isinstance(q, Tensor):
+        kind = "cuda" if q.is_cuda else q.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+            q, k, v, *cast = [
+                x.to(dtype) if isinstance(x, Tensor) and x.dtype in KERNEL_DTYPES else x
+                for x in (q, k, v, *more)
+            ]
+            more = tuple(cast)
+    return (q, k, v, rpb, mask, *more)

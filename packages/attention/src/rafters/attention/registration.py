@@ -1,0 +1,88 @@
+"""The operators `torch.ops.rafters.na{1,2,3}d`, their backwards, and what joins the two."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from rafters.attention import checks, dispatch, reference
+from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_strides, describe
+from rafters.core.backend import family_of
+from rafters.core.operator import Operator
+
+_TENSORS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? rpb, Tensor? key_mask, "
+    "Tensor? additional_keys, Tensor? additional_values"
+)
+_WINDOW = "SymInt[] kernel_size, SymInt[] stride, SymInt[] dilation, bool[] is_causal, float? scale"
+
+
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return reference.empty_results(q, v, heads_first=rest[-1])
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    q, k, v, rpb, _, more_k, more_v, *_, heads_first, needs_drpb = arguments
+    return [
+        x.new_empty_strided(x.shape, dense_strides(x.shape, first))
+        for x, first in zip((q, k, v), heads_first, strict=True)
+    ] + [
+        x.new_empty(x.shape) for x in (rpb if needs_drpb else None, more_k, more_v) if x is not None
+    ]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+    count = len(FORWARD_INPUTS)
+    ctx.save_for_backward(*inputs[:count], *output)
+    ctx.set_materialize_grads(False)
+    *window, scale, _, backend = inputs[count:]
+    ctx.options, ctx.family = (*map(tuple, window), scale), family_of(backend)
+
+
+def _is_heads_first(x: Tensor) -> bool:
+    """A gradient in its leaf's order is stored without a copy."""
+    return bool(x.stride(-2) > x.stride(1))
+
+
+def _backward(
+    operator: Operator[Any], ctx: Any, grad: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse = ctx.saved_tensors
+    if grad is None:
+        grad = out.new_zeros(()).expand(out.shape)
+    needs_drpb = inputs[3] is not None and ctx.needs_input_grad[3]
+    options = (*ctx.options, tuple(map(_is_heads_first, inputs[:3])), needs_drpb)
+    dq, dk, dv, *rest = operator.call((*inputs, out, lse, grad, grad_lse), options, ctx.family)
+    drpb = rest.pop(0) if needs_drpb else None
+    return (dq, dk, dv, drpb, None, *(rest or (None, None)), *[None] * 7)
+
+
+def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
+    gradient = Operator(
+        f"na{rank}d_backward",
+        f"({_TENSORS}, Tensor out, Tensor lse, Tensor grad, Tensor? grad_lse, {_WINDOW}, "
+        "bool[] heads_first, bool needs_drpb, str backend) -> Tensor[]",
+        table=dispatch.BACKWARD,
+        check=partial(checks.check_backward, rank),
+        describe=partial(describe, BACKWARD_INPUTS),
+        fake=_fake_backward,
+        reference=reference.backward,
+    )
+    forward = Operator(
+        f"na{rank}d",
+        f"({_TENSORS}, {_WINDOW}, bool heads_first, str backend) -> (Tensor, Tensor)",
+        table=dispatch.FORWARD,
+        check=partial(checks.check_forward, rank),
+        describe=partial(describe, FORWARD_INPUTS),
+        fake=_fake_forward,
+        reference=reference.forward,
+        setup_context=_save,
+        backward=partial(_backward, gradient),
+    )
+    return forward, gradient
+
+
+_PAIRS = {rank: _register(rank) for rank in (1, 2, 3)}
+FORWARD = {rank: forward for rank, (forward, _) in _PAIRS.items()}
+BACKWARD = {rank: gradient for rank, (_, gradient) in _PAIRS.items()}

@@ -1,0 +1,1 @@
+"""One set of Triton kernels for every rank. Only `tiling` is imported before one is chosen."""

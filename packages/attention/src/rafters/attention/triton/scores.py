@@ -1,0 +1,173 @@
+"""Products, logits and probabilities of a pair of tiles.
+
+Every kernel forms a logit by the same operations, and subtracts the maximum or the lse from it
+before any other rounding. So the backward finds the forward's weights however large the logits.
+"""
+
+import triton
+import triton.language as tl
+
+from rafters.attention.triton.arguments import Layout
+from rafters.attention.triton.geometry import PerAxis, Place, Reach, meets, meets_along
+from rafters.attention.triton.memory import distances
+from rafters.core.triton_launch import is_interpreting
+
+NEVER = tl.constexpr(float("-inf"))
+_IS_INTERPRETED = tl.constexpr(is_interpreting())
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rounds to TF32's 10 fraction bits, and returns what is left too."""
+    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.tensor:
+    """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first. INVERSE takes
+    them in the order that gives the bits of the transposed product."""
+    if b.dtype == tl.float32:
+        a_high, a_low = _split(a)
+        b_high, b_low = _split(b)
+        if INVERSE:
+            result = tl.dot(a_high, b_low, input_precision="tf32")
+            result = tl.dot(a_low, b_high, result, input_precision="tf32")
+        else:
+            result = tl.dot(a_low, b_high, input_precision="tf32")
+            result = tl.dot(a_high, b_low, result, input_precision="tf32")
+        result = tl.dot(a_high, b_high, result, input_precision="tf32")
+    else:
+        result = tl.dot(a, b)
+    return result
+
+
+@triton.jit
+def accumulate(total: tl.tensor, weights: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate their running sum, so float32's is kept outside them."""
+    if rows.dtype == tl.float32:
+        total += product(weights, rows)
+    else:
+        total = tl.dot(weights.to(rows.dtype), rows, total)
+    return total
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def finite_or_zero(top: tl.tensor) -> tl.tensor:
+    """What to subtract from logits, given their maximum or lse: that is -inf if they all are."""
+    return tl.where(top == NEVER, 0.0, top)
+
+
+@triton.jit
+def bias(
+    table_ptr: tl.tensor, layout: Layout, head: tl.tensor, axes: PerAxis,
+    own_corner: PerAxis, corner: PerAxis, met: tl.tensor,
+    OWN: tl.constexpr, OTHER: tl.constexpr, INVERSE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For each pair of tokens that meet, the entry at key - query + size - 1."""
+    centre = table_ptr + tl.cast(head, tl.int64) * layout.head
+    zero: PerAxis = ()
+    apart: PerAxis = ()  # a position times the table's stride could overflow; a difference cannot
+    for i in tl.static_range(len(axes)):
+        centre += (axes[i].size - 1) * layout.axes[i]
+        zero, apart = zero + (0,), apart + (corner[i] - own_corner[i],)
+    own = distances(layout.axes, zero, OWN)[:, None]
+    other = distances(layout.axes, apart, OTHER)[None, :]
+    if INVERSE:
+        own, other = -own, -other
+    return _gather(centre - own, other, met)
+
+
+@triton.constexpr_function
+def _gather_ptx(dtype: tl.dtype, offset: tl.dtype) -> tuple[str, str]:
+    """The code and its constraints. $0 is the result; $1, $2 and $3 are `_gather`'s arguments."""
+    bits, is_narrow = dtype.primitive_bitwidth, offset == tl.int32
+    minus_infinity, widen = {
+        "fp32": ("0xff800000", "mov.b32 $0, x"),
+        "fp16": ("0xfc00", "cvt.f32.f16 $0, x"),
+        "bf16": ("0xff80", "mov.b32 $0, {0, x}"),
+    }[dtype.name]
+    code = f"""{{
+        .reg .pred p; .reg .b64 address; .reg .b{bits} x;
+        setp.ne.b32 p, $3, 0;
+        mad.{"wide.s32" if is_narrow else "lo.s64"} address, $2, {bits // 8}, $1;
+        mov.b{bits} x, {minus_infinity};
+        @p ld.global.nc.b{bits} x, [address];
+        {widen};
+    }}"""
+    return code, "=r,l,r,r" if is_narrow else "=r,l,l,r"
+
+
+@triton.jit
+def _gather(rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """What `rows + columns` point to, as float32; -inf where not wanted.
+
+    `tl.load` would take every element through shared memory on its way to the logits' registers.
+    """
+    if _IS_INTERPRETED:
+        values = tl.load(rows + columns, wanted, other=NEVER).to(tl.float32)
+    else:
+        PTX: tl.constexpr = _gather_ptx(rows.dtype.element_ty, columns.dtype)
+        operands = [rows.to(tl.int64), columns, wanted.to(tl.int32)]
+        values = tl.inline_asm_elementwise(PTX[0], PTX[1], operands, tl.float32, True, 1)
+    return values
+
+
+@triton.jit
+def _in_windows(
+    products: tl.tensor, scale: tl.tensor, reach: Reach, corner: PerAxis, TILE: tl.constexpr
+) -> tl.tensor:
+    """The last axis's mask is added, which joins the scaling in one instruction."""
+    LAST: tl.constexpr = len(TILE) - 1
+    result = tl.fma(products, scale, tl.where(meets_along(reach, corner, TILE, LAST), 0.0, NEVER))
+    if LAST > 0:
+        result = tl.where(meets(reach, corner, TILE, LAST), result, NEVER)
+    return result
+
+
+@triton.jit
+def logits(
+    own: tl.tensor, other: tl.tensor, scale: tl.tensor, own_wanted: tl.tensor, wanted: tl.tensor,
+    rpb_ptr: tl.tensor | None, rpb_layout: Layout, head: tl.tensor,
+    place: Place, reach: Reach, corner: PerAxis, axes: PerAxis,
+    OWN: tl.constexpr, OTHER: tl.constexpr, INVERSE: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A row for each own token; -inf where the query does not see the key."""
+    result = product(own, tl.trans(other), INVERSE)
+    if rpb_ptr is not None:
+        met = meets(reach, corner, OTHER, len(OTHER)) & own_wanted[:, None]
+        home = place.corner
+        added = bias(rpb_ptr, rpb_layout, head, axes, home, corner, met, OWN, OTHER, INVERSE)
+        result = tl.fma(result, scale, added)
+    else:
+        result = _in_windows(result, scale, reach, corner, OTHER)
+    if MASKED:
+        shown = own_wanted[:, None] if INVERSE else by_column(wanted)[None, :]
+        result = tl.where(shown, result, NEVER)
+    return result
+
+
+@triton.jit
+def by_column(x: tl.tensor) -> tl.tensor:
+    """Returns `x`, a loaded vector that is to be broadcast down a tile. Behind a reduction, one
+    thread loads each element; otherwise the compiler has every thread load all its columns."""
+    return tl.reduce(x[:, None], 1, _first)
+
+
+@triton.jit
+def _first(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a
+
+
+@triton.jit
+def plain_logits(
+    own: tl.tensor, other: tl.tensor, scale: tl.tensor, wanted: tl.tensor, INVERSE: tl.constexpr
+) -> tl.tensor:
+    """Those of additional keys, which have neither window nor bias."""
+    return tl.where(wanted[None, :], product(own, tl.trans(other), INVERSE) * scale, NEVER)

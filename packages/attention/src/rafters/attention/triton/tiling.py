@@ -1,0 +1,165 @@
+"""Which tiles a kernel takes: their sizes from a measured table, their shapes by counting work."""
+
+import functools
+import itertools
+from math import prod
+from typing import NamedTuple
+
+from rafters.attention.problem import Problem
+from rafters.attention.window import Window
+from rafters.core.device import MAX_BLOCKS
+from rafters.core.integers import ceil_div, next_power_of_two
+
+Shape = tuple[int, ...]
+
+
+class Sizes(NamedTuple):
+    own: int
+    other: int
+    """Tokens in a program's own tile, and in each tile of its halo."""
+    warps: int
+    stages: int
+
+
+class Tiling(NamedTuple):
+    own: Shape
+    other: Shape
+    warps: int
+    stages: int
+
+
+_KERNELS = ("forward", "dq", "dkdv")
+_TINY, _SMALL, _ANY = 32, 511, MAX_BLOCKS
+_LONGEST_AXIS = 2**30  # positions are 32-bit, and some sums hold two
+
+# By bytes per element and padded head dim: the most keys in a window, then the sizes of each of
+# `_KERNELS`. The fastest of a sweep on an H200. From 64 own tokens, Hopper uses `wgmma`.
+_TUNED = {
+    (2, 32): [
+        (_SMALL, (32, 32, 1, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+        (_ANY, (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    ],
+    (2, 64): [
+        (_SMALL, (64, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+        (_ANY, (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    ],
+    (2, 128): [
+        (_TINY, (16, 16, 1, 3), (16, 16, 1, 3), (16, 32, 2, 3)),
+        (_SMALL, (64, 32, 4, 3), (64, 16, 4, 3), (64, 32, 4, 3)),
+        (_ANY, (64, 64, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3)),
+    ],
+    (2, 256): [(_ANY, (64, 32, 4, 2), (16, 32, 2, 2), (32, 32, 4, 2))],
+    (4, 32): [(_ANY, (16, 16, 1, 2), (32, 16, 1, 2), (32, 16, 1, 2))],
+    (4, 64): [(_ANY, (16, 16, 1, 2), (16, 16, 1, 2), (16, 16, 1, 2))],
+    (4, 128): [
+        (_SMALL, (16, 16, 1, 2), (16, 16, 2, 2), (16, 16, 2, 1)),
+        (_ANY, (32, 32, 4, 2), (16, 32, 4, 2), (16, 32, 4, 2)),
+    ],
+    (4, 256): [(_ANY, (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1))],
+}
+# For any kernel. They need no `wgmma`, and under 99 KiB of shared memory.
+_MODEST = {
+    (2, 32): (32, 32, 2, 3),
+    (2, 64): (32, 32, 2, 3),
+    (2, 128): (16, 32, 2, 2),
+    (2, 256): (16, 32, 4, 2),
+    (4, 32): (16, 32, 2, 2),
+    (4, 64): (16, 32, 2, 2),
+    (4, 128): (16, 32, 4, 1),
+    (4, 256): (16, 16, 4, 1),
+}
+
+_START_COST = 2.0  # of a program, in steps through its halo
+_LOAD_COST = 0.3  # the share of a step that depends on how many of its tokens are in the halo
+
+
+def refusal(problem: Problem) -> str | None:
+    windows = problem.windows
+    if (longest := max(w.length for w in windows)) >= _LONGEST_AXIS:
+        return f"it takes axes shorter than {_LONGEST_AXIS}, not {longest}"
+    rows = problem.batches * problem.heads * prod(w.dilation * w.group_length() for w in windows)
+    if rows > MAX_BLOCKS:
+        return f"it takes up to {MAX_BLOCKS} queries in all images and heads, not {rows}"
+    return None
+
+
+def has_small_window(problem: Problem) -> bool:
+    return prod(w.size for w in problem.windows) <= _SMALL
+
+
+def choose(problem: Problem, kernel: str) -> Tiling:
+    """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
+    sizes = _sizes(problem, kernel)
+    if kernel == "dmore":  # a row of keys meets all queries
+        squarest = min(_shapes(sizes.other, len(problem.windows)), key=sum)
+        return Tiling((sizes.own,), squarest, sizes.warps, sizes.stages)
+    return Tiling(*_best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
+
+
+def _sizes(problem: Problem, kernel: str) -> Sizes:
+    widths = [max(16, next_power_of_two(dim)) for dim in (problem.dim, problem.value_dim)]
+    kind = problem["q"].dtype.itemsize, max(32, *widths)
+    modest, keys = Sizes(*_MODEST[kind]), prod(w.size for w in problem.windows)
+    if kernel not in _KERNELS or (problem.operands["rpb"] and kind == (2, 32) and keys <= _SMALL):
+        return modest
+    is_hopper = problem.gpu is None or problem.gpu.is_hopper
+    if not is_hopper and kind[1] >= 128:  # others may have less than half its shared memory
+        keys = min(keys, _SMALL)
+    row = next((row for row in _TUNED[kind] if keys <= row[0]), _TUNED[kind][-1])
+    tuned = Sizes(*row[1:][_KERNELS.index(kernel)])
+    return tuned if _is_regular(problem, widths) or kind[0] == 4 else modest
+
+
+def _is_regular(problem: Problem, widths: list[int]) -> bool:
+    """Whether all tiles are copied 16 bytes at a time into one layout of shared memory.
+
+    Where layouts mix, Triton 3.6's ptxas (12.8) can build a `wgmma` descriptor from a register
+    that it never set, and the result is silently wrong.
+    """
+    names = ("q", "k", "v", "more_k", "more_v", "out", "grad")
+    operands = filter(None, map(problem.operands.get, names))
+    is_one_swizzle = widths[0] == widths[1] or min(widths) >= 64
+    return is_one_swizzle and all(x.aligned and x.has_packed_rows for x in operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_shapes(windows: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
+    """A shape is compiled in, so a grid gets the best of those that suit three typical grids."""
+    sizes = [w.size for w in windows]
+    long = [2 * size + 256 for size in sizes]
+    third = [sizes[0], *long[1:]] if len(sizes) == 3 else [max(size, 14) for size in sizes]
+    typical = (long, [max(size, 8) for size in sizes], third)
+    candidates = [_best_for(_groups(windows, lengths), own, other) for lengths in typical]
+    actual = _groups(
+        windows, [min(w.group_length(), n) for w, n in zip(windows, long, strict=True)]
+    )
+    return min(candidates, key=lambda shapes: _cost(actual, *shapes))
+
+
+def _groups(windows: tuple[Window, ...], lengths: list[int]) -> tuple[Window, ...]:
+    return tuple(w._replace(length=n, dilation=1) for w, n in zip(windows, lengths, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_for(groups: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
+    pairs = itertools.product(_shapes(own, len(groups)), _shapes(other, len(groups)))
+    return min(pairs, key=lambda shapes: _cost(groups, *shapes))
+
+
+def _shapes(tokens: int, rank: int) -> list[Shape]:
+    """Those with long rows come first, and so win ties."""
+    sides = [1 << bits for bits in range(tokens.bit_length())]
+    return [shape for shape in itertools.product(sides, repeat=rank) if prod(shape) == tokens]
+
+
+def _cost(groups: tuple[Window, ...], own: Shape, other: Shape) -> float:
+    programs, steps, loaded = map(prod, zip(*map(_counts, groups, own, other), strict=True))
+    return float(_START_COST * programs + steps + _LOAD_COST * loaded / prod(other))
+
+
+@functools.lru_cache(maxsize=4096)
+def _counts(group: Window, own: int, other: int) -> tuple[int, int, int]:
+    """Along one axis: the own tiles, and the tiles and tokens of all their halos."""
+    starts = range(0, group.length, own)
+    halos = [len(group.halo(range(i, min(i + own, group.length)))) for i in starts]
+    return len(halos), sum(ceil_div(halo, other) for halo in halos), sum(halos)

@@ -1,0 +1,44 @@
+"""The window along one axis. A query sees the product of its axes' windows.
+
+Dilation d splits an axis into d groups that never meet: token i is at position i // d of group
+i % d. Everything here counts positions within a group.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from rafters.core.integers import ceil_div, clamp
+
+
+class Window(NamedTuple):
+    length: int
+    size: int
+    stride: int
+    dilation: int
+    causal: bool
+
+    def group_length(self, group: int = 0) -> int:
+        """Group 0 is the longest."""
+        return ceil_div(self.length - group, self.dilation)
+
+    def bounds(self, query: Any, group: int = 0) -> tuple[Any, Any]:
+        """The half-open interval of keys that a query sees. Neither end falls as `query` grows.
+
+        `query` is an int, or a tensor of them.
+        """
+        clip: Any = clamp if isinstance(query, int) else torch.clamp
+        leader, last_start = query - query % self.stride, self.group_length(group) - self.size
+        if self.causal:
+            return clip(leader + self.stride - self.size, 0, last_start), query + 1
+        first = clip(leader + self.stride // 2 - self.size // 2, 0, last_start)
+        return first, first + self.size
+
+    def halo(self, queries: range, group: int = 0) -> range:
+        """All keys that these queries see."""
+        return range(self.bounds(queries[0], group)[0], self.bounds(queries[-1], group)[1])
+
+    def tokens(self, positions: range, group: int) -> slice:
+        """Where these positions of a group lie on the axis."""
+        step = self.dilation
+        return slice(group + positions.start * step, group + positions.stop * step, step)

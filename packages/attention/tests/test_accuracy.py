@@ -1,0 +1,142 @@
+"""Outputs and all gradients against the dense float64 oracle, and against NATTEN."""
+
+import pytest
+import torch
+
+from attention_checks import ON_GPU, Call, normal, plain_call, random_call
+from harness import DEVICE, DTYPES
+from rafters.attention import na2d
+from rafters.bench.accuracy import relative_error
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_random_options_in_torch(seed):
+    random_call(seed, DTYPES, roomy=seed % 5 == 0).check("torch")
+
+
+@pytest.mark.parametrize("seed", range(180 if ON_GPU else 18))
+def test_random_options_in_triton(seed):
+    random_call(seed).check("triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dim", [16, 32, 64, 96, 128, 256])
+@pytest.mark.parametrize(
+    ("grid", "window"),
+    [
+        ((23, 27), 5),
+        ((14, 14), 7),
+        ((37, 45), 13),
+        ((45, 51), 40),
+        ((3000,), 1500),
+        ((9, 14, 19), 7),
+    ],
+    ids=str,
+)
+def test_each_tile_of_plain_layers(grid, window, dim, dtype):
+    plain_call((2, *grid, 2, dim), window, dtype).check("triton")
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_shared_gradients_from_several_parts(backend, monkeypatch):
+    """Small inputs afford only one partial sum, so more are allowed here."""
+    monkeypatch.setattr("rafters.attention.triton.plans._SCRATCH_SHARE", 10.0)
+    call = plain_call((3, 35, 1, 17), 6)
+    call.arguments |= {
+        "rpb": normal(1, 11),
+        "additional_keys": normal(3, 2, 1, 17),
+        "additional_values": normal(3, 2, 1, 17),
+    }
+    call.check(backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_single_key_takes_all_the_weight(dtype):
+    """So the logits have no gradient: grad . v and delta must cancel exactly."""
+    call = plain_call((1, 40, 1, 256), 1, dtype)
+    results = call.on("triton")
+    assert not results["query"].any()
+    assert not results["key"].any()
+    call.grads.append(normal(1, 40, 1))
+    call.check("triton")
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_float32_ignores_the_tf32_switch(backend):
+    call = plain_call((1, 40, 1, 64), 9, scale=1.0)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        errors = call.errors(backend)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert max(error for error, _ in errors.values()) < 2e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_backward_repeats_bit_for_bit(dtype):
+    call = plain_call((8, 40, 40, 4, 32), 7, dtype)
+    call.arguments |= {
+        "key": normal(8, 40, 40, 2, 32, dtype=dtype),
+        "value": normal(8, 40, 40, 2, 32, dtype=dtype),
+        "rpb": normal(4, 13, 13),
+        "additional_keys": normal(8, 9, 2, 32, dtype=dtype),
+        "additional_values": normal(8, 9, 2, 32, dtype=dtype),
+    }
+    call.check("triton")
+    torch.use_deterministic_algorithms(False)
+    for backend in ("triton", "torch"):
+        first, *others = (call.on(backend) for _ in range(5))
+        assert all(torch.equal(other[name], first[name]) for other in others for name in first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("grid", "options"),
+    [
+        ((30, 37), {"kernel_size": 7}),
+        ((30, 37), {"kernel_size": (4, 9), "dilation": (3, 2)}),
+        ((30, 37), {"kernel_size": (8, 5), "stride": (4, 2), "dilation": (1, 3)}),
+        ((500,), {"kernel_size": 64, "stride": 3, "dilation": 2}),
+        ((9, 14, 19), {"kernel_size": (3, 6, 7), "stride": (1, 2, 3), "dilation": (2, 1, 1)}),
+    ],
+    ids=str,
+)
+def test_natten_agrees(grid, options, dtype):
+    pytest.importorskip("natten.libnatten")
+    function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
+    call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
+    if len(grid) != 2:  # a build of NATTEN that is cut down to save hours has no more than this
+        call = Call(
+            {k: x.bfloat16() if torch.is_tensor(x) else x for k, x in call.arguments.items()}
+        )
+    theirs, ours = call.results(lambda **a: function(**a, return_lse=True)), call.on("triton")
+    bound = 2e-5 if ours["out"].dtype == torch.float32 else 2e-2
+    assert {
+        name for name, x in ours.items() if relative_error(x, theirs[name].double()) > bound
+    } == set()
+
+
+def test_float64_passes_gradcheck():
+    shapes = [
+        (1, 3, 4, 2, 2),
+        (1, 3, 4, 1, 2),
+        (1, 3, 4, 1, 3),
+        (2, 3, 5),
+        (1, 2, 1, 2),
+        (1, 2, 1, 3),
+    ]
+    leaves = [normal(*shape).double().requires_grad_() for shape in shapes]
+    mask = torch.rand(1, 3, 4, device=DEVICE) < 0.7
+
+    def function(q, k, v, rpb, keys, values):
+        more = {"additional_keys": keys, "additional_values": values}
+        return na2d(q, k, v, (2, 3), rpb=rpb, key_mask=mask, **more, return_lse=True)
+
+    assert torch.autograd.gradcheck(function, leaves, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)

@@ -1,0 +1,142 @@
+"""Every kernel compiles for each GPU, soundly and only when it must. None of this needs a GPU."""
+
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import A100, H100, run_python
+from rafters.attention import registration
+from rafters.attention.triton import plans
+
+F32, BF16 = torch.float32, torch.bfloat16
+SHARED_BYTES = {H100: 227 << 10, A100: 99 << 10}  # the second is sm_86's, the least from sm_80
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
+    """Those of a forward and its backward."""
+    batch, *grid, heads, _ = q.shape
+    k, v, lse = q if k is None else k, q if v is None else v, meta(*q.shape[:-1], dtype=F32)
+    rest = [None] * 4
+    if extras:
+        more = meta(batch, 5, *q.shape[-2:], dtype=q.dtype)
+        rpb = meta(heads, *[2 * window - 1] * len(grid), dtype=F32)
+        rest = [rpb, meta(batch, *grid, dtype=torch.bool), more, more]
+    options = (window, 1, dilation, False, None)
+    _, forward = registration.FORWARD[len(grid)].select(
+        (q, k, v, *rest), (*options, False), "torch"
+    )
+    _, backward = registration.BACKWARD[len(grid)].select(
+        (q, k, v, *rest, v, lse, v, None), (*options, False, extras), "torch"
+    )
+    steps = [*plans.forward(replace(forward, gpu=gpu)).steps]
+    return [step.launch for step in (*steps, *plans.backward(replace(backward, gpu=gpu)).steps)]
+
+
+@pytest.mark.parametrize(
+    ("rank", "longest", "window", "dilation", "dim", "dtype"),
+    [
+        (1, 5000, 7, 1, 64, BF16),
+        (2, 40, 7, 1, 32, BF16),
+        (2, 300, 7, 4, 32, BF16),
+        (2, 40, 5, 1, 128, F32),
+        (2, 90, 24, 1, 128, BF16),
+        (3, 30, 3, 1, 72, BF16),
+    ],
+)
+@pytest.mark.parametrize("extras", [False, True])
+def test_fifty_grids_compile_at_most_four_variants(
+    rank, longest, window, dilation, dim, dtype, extras
+):
+    rng, grids, variants = random.Random(0), set(), {}
+    while len(grids) < 50:
+        grids.add(tuple(rng.randint(window * dilation, longest) for _ in range(rank)))
+    for grid in grids:
+        q = meta(rng.randint(1, 20), *grid, 3, dim, dtype=dtype)
+        for launch in launches(H100, q, window, extras=extras, dilation=dilation):
+            variants.setdefault(launch.kernel, set()).add(launch.variant())
+    assert len(variants) == (6 if extras else 3)
+    assert max(map(len, variants.values())) <= 4
+
+
+def disassembly(launch):
+    import triton
+
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(launch.cubin())
+        file.flush()
+        return subprocess.check_output([tools / "nvdisasm", "-c", file.name], text=True)
+
+
+def unset_uniform_registers(code):
+    """Those that are read before any instruction has written them."""
+    written, unset = set(), set()
+    for name, operands in re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]+)([^;]*);", code):
+        target = re.match(r"\s*(?:P\w+, )?UR(\d+)\b", operands)
+        writes = target and re.match("U|R2UR|S2UR|VOTEU|REDUX", name)
+        sources = operands[target.end() :] if writes else operands
+        unset |= {int(number) for number in re.findall(r"(?<!gdesc\[)UR(\d+)", sources)} - written
+        if writes:
+            written |= {int(target[1]), int(target[1]) + (".64" in name or "WIDE" in name)}
+    return unset
+
+
+def compile_all(gpu):
+    """Prints each kernel's name once it has passed. Triton must not be interpreting."""
+    channels_first = meta(1, 128, 26, 13, 1).movedim(1, -1)
+    for group in (
+        launches(gpu, meta(2, 56, 56, 2, 32), 7, extras=True),
+        launches(gpu, meta(2, 500, 2, 128), 400),
+        launches(gpu, meta(1, 30, 30, 30, 2, 128), 9),
+        launches(gpu, meta(2, 20, 20, 2, 256), 7),
+        launches(gpu, meta(2, 20, 20, 2, 128, dtype=F32), 5),
+        launches(gpu, meta(1, 26, 13, 1, 128), 7, k=channels_first, v=meta(1, 26, 13, 1, 32)),
+    ):
+        for launch in group:
+            assert launch.compiled().metadata.shared <= SHARED_BYTES[gpu]
+            assert not unset_uniform_registers(disassembly(launch))
+            print(launch.kernel.__name__)
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_every_kernel_compiles(gpu):
+    compiled = set(run_python(__file__, gpu, TRITON_INTERPRET=None).split())
+    kernels = ("forward", "dq", "dkdv", "drpb", "dmore")
+    assert compiled == {"add_parts", *(f"attention_{name}" for name in kernels)}
+
+
+def test_an_unset_register_is_found():
+    code = "/*0*/ ULDC.64 UR4, c[0x0][0x8] ;\n/*1*/ @P0 UIADD3 UR6, UP0, UR5, UR58, URZ ;"
+    assert unset_uniform_registers(code) == {58}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"k": meta(1, 128, 26, 13, 1).movedim(1, -1)},
+        {"k": meta(1, 26, 13, 1, 129)[..., :128]},
+        {"v": meta(1, 26, 13, 1, 32)},
+    ],
+    ids=["channels first", "misaligned rows", "narrow values"],
+)
+def test_mixed_layouts_stay_below_the_tiles_of_wgmma(odd):
+    def own_tokens(**tensors):
+        found = launches(H100, meta(1, 26, 13, 1, 128), 7, **tensors)
+        return [torch.Size(launch.constants["OWN"]).numel() for launch in found]
+
+    assert max(own_tokens(**odd)) < 64 <= min(own_tokens())
+
+
+if __name__ == "__main__":
+    compile_all({"H100": H100, "A100": A100}[sys.argv[1]])

@@ -1,0 +1,204 @@
+"""The dense-mask oracle of neighborhood attention, and seeded random calls to hold against it."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from harness import DEVICE, DTYPES
+from rafters.attention import na1d, na2d, na3d
+from rafters.bench.accuracy import relative_error, tolerance
+
+FUNCTIONS = {1: na1d, 2: na2d, 3: na3d}
+TRAINED = ("query", "key", "value", "rpb", "additional_keys", "additional_values")
+ON_GPU = DEVICE == "cuda"
+KERNEL_DTYPES = DTYPES if ON_GPU else DTYPES[:2]  # the interpreter's bfloat16 is wrong
+
+
+def keys_of(i, length, k, s, d, causal):
+    """The definition, written apart from the product's."""
+    r, p = i % d, i // d
+    n, g = (length - r + d - 1) // d, p // s * s
+    lo = max(min(g + s, n) - k, 0) if causal else min(max(g + s // 2 - k // 2, 0), n - k)
+    return [r + d * t for t in range(lo, p + 1 if causal else lo + k)]
+
+
+def _per_axis(value, rank):
+    return value if isinstance(value, (tuple, list)) else (value,) * rank
+
+
+def oracle(
+    query, key, value, kernel_size, *, stride=1, dilation=1, is_causal=False, scale=None,
+    rpb=None, key_mask=None, additional_keys=None, additional_values=None, show_logits=id,
+):  # fmt: skip
+    """(output, lse), through a tokens x tokens mask."""
+    _, *grid, heads, dim = query.shape
+    window = [_per_axis(x, len(grid)) for x in (kernel_size, stride, dilation, is_causal)]
+    points = torch.cartesian_prod(*map(torch.arange, grid)).view(-1, len(grid)).to(query.device)
+    seen, entries = True, []
+    for at, length, k, s, d, causal in zip(points.T, grid, *window, strict=True):
+        table = torch.zeros(length, length, dtype=torch.bool)
+        for i in range(length):
+            table[i, keys_of(i, length, k, s, d, causal)] = True
+        seen = seen & table.to(at.device)[at[:, None], at]
+        entries.append(((at - at[:, None]) // d + k - 1).clamp(0, 2 * k - 2))
+
+    def by_head(x):
+        return x.flatten(1, -3).transpose(1, 2).repeat_interleave(heads // x.shape[-2], 1)
+
+    scale = dim**-0.5 if scale is None else scale
+    q, k, v = map(by_head, (query, key, value))
+    if key_mask is not None:
+        shown = key_mask.flatten(1)[:, None]
+        seen = seen & shown[:, :, None]
+        k, v = k.where(shown[..., None], 0), v.where(shown[..., None], 0)
+    logits = q @ k.mT * scale + (0 if rpb is None else rpb[:, *entries])
+    logits = logits.where(seen, -math.inf)
+    if additional_keys is not None:
+        logits = torch.cat([logits, q @ by_head(additional_keys).mT * scale], -1)
+        v = torch.cat([v, by_head(additional_values)], 2)
+    show_logits(logits.detach())
+    alone = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.where(~alone, 0)
+    out = (logits.softmax(-1) @ v).where(~alone, 0)
+    lse = logits.logsumexp(-1, keepdim=True).where(~alone, -math.inf)
+    return tuple(x.transpose(1, 2).unflatten(1, grid) for x in (out, lse[..., 0]))
+
+
+@dataclass
+class Call:
+    """Arguments by name, and the gradients of the results."""
+
+    arguments: dict
+    grads: list = field(default_factory=list)
+
+    def results(self, function, dtype=None):
+        """The output, the lse and every gradient, by name."""
+        leaves = {
+            name: (x.to(dtype) if dtype else x).detach().requires_grad_()
+            for name, x in self.arguments.items()
+            if name in TRAINED
+        }
+        out, lse = function(**{**self.arguments, **leaves})
+        found = {"out": out, "lse": lse}
+        if self.grads:
+            outputs = (out, lse)[: len(self.grads)]
+            grads = [g.to(x.dtype) for g, x in zip(self.grads, outputs, strict=True)]
+            found |= zip(
+                leaves, torch.autograd.grad(outputs, [*leaves.values()], grads), strict=True
+            )
+        return {name: x.detach() for name, x in found.items()}
+
+    def on(self, backend):
+        function = FUNCTIONS[self.arguments["query"].ndim - 3]
+        return self.results(lambda **a: function(**a, return_lse=True, backend=backend))
+
+    def errors(self, backend):
+        """For each result, its error against float64 and the promised bound."""
+        logits = []
+        exact = self.results(partial(oracle, show_logits=logits.append), torch.float64)
+        plain, ours = self.on("torch"), self.on(backend)
+        slack = torch.finfo(torch.float32).eps * logits[0].nan_to_num(0, 0, 0).abs().max().item()
+        found = {}
+        for name, result in ours.items():
+            assert result.dtype == plain[name].dtype
+            is_gradient = name in TRAINED
+            if is_gradient and exact[name].abs().le(1e-12).all():
+                # As with a single key. A relative error would divide by zero.
+                found[name] = result.abs().sum().item() / max(result.numel(), 1), 1e-6
+                continue
+            torch_error = relative_error(plain[name], exact[name])
+            # A float32 bias gradient beside 16-bit tokens has their precision.
+            dtype = ours["out"].dtype if is_gradient else result.dtype
+            dtype = max(dtype, result.dtype, key=lambda kind: torch.finfo(kind).eps)
+            assert torch_error < 8 * torch.finfo(dtype).eps + 1e-5 + 4 * slack, f"torch's {name}"
+            bound = tolerance(torch_error, dtype, gradient=is_gradient) + slack
+            found[name] = relative_error(result, exact[name]), bound
+        return found
+
+    def check(self, backend):
+        wrong = {name: pair for name, pair in self.errors(backend).items() if pair[0] > pair[1]}
+        assert not wrong, f"(error, bound): {wrong} in {self}"
+
+    def __str__(self):
+        def shown(x):
+            return f"{x.dtype}{list(x.shape)}{x.stride()}" if torch.is_tensor(x) else x
+
+        return str({name: shown(x) for name, x in self.arguments.items()})
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def plain_call(shape, kernel_size, dtype=torch.float32, **options):
+    q, k, v, grad = (normal(*shape, dtype=dtype) for _ in range(4))
+    return Call({"query": q, "key": k, "value": v, "kernel_size": kernel_size, **options}, [grad])
+
+
+def laid_out(x, layout):
+    """The same values, in a view that is surrounded by NaN."""
+
+    def blank(*shape):
+        return x.new_full(shape, math.nan)
+
+    *leading, dim = x.shape
+    view = {
+        "contiguous": lambda: blank(*x.shape),
+        "heads first": lambda: blank(*x.movedim(-2, 1).shape).movedim(1, -2),
+        "channels first": lambda: blank(*x.movedim(-1, 1).shape).movedim(1, -1),
+        "packed": lambda: blank(*leading[:-1], 3, leading[-1], dim)[..., 1, :, :],
+        "misaligned": lambda: blank(*leading, dim + 8)[..., 1 : dim + 1],
+    }[layout]()
+    return view.copy_(x)
+
+
+LAYOUTS = ("contiguous", "heads first", "channels first", "packed", "misaligned")
+
+
+def random_call(seed, dtypes=KERNEL_DTYPES, roomy=False):
+    """Any mix of the options. Without a GPU, and unless `roomy`, the sizes suit the interpreter."""
+    rng, on_gpu = random.Random(seed), ON_GPU or roomy
+    rank, dtype = 1 + seed % 3, dtypes[seed // 3 % len(dtypes)]
+    longest = ({1: 700, 2: 40, 3: 13} if on_gpu else {1: 90, 2: 12, 3: 6})[rank]
+    grid = [rng.randint(1 if rng.random() < 0.1 else longest // 3, longest) for _ in range(rank)]
+    most_groups = 4 if on_gpu else 2
+    dilation = [rng.choice([1, rng.randint(1, min(n, most_groups))]) for n in grid]
+    size = [
+        rng.randint(1, rng.choice([n // d, min(n // d, 8)]))
+        for n, d in zip(grid, dilation, strict=True)
+    ]
+    batch, key_heads, shared = (rng.randint(1, 3 if on_gpu else 2) for _ in range(3))
+    batch = batch if on_gpu or key_heads * shared == 1 else 1
+    dims = [16, 32, 32, 64, 64, 72, 128, 256, rng.randint(1, 256), rng.randint(1, 16)]
+    dim = rng.choice(dims)
+    value_dim = rng.choice([dim, rng.choice(dims)])
+    heads = key_heads * shared
+
+    def tokens(*shape):
+        layout = rng.choice(["contiguous", rng.choice(LAYOUTS)])
+        return laid_out(normal(batch, *shape, dtype=dtype), layout)
+
+    arguments = {
+        "query": tokens(*grid, heads, dim),
+        "key": tokens(*grid, key_heads, dim),
+        "value": tokens(*grid, key_heads, value_dim),
+        "kernel_size": size,
+        "stride": [rng.choice([1, rng.randint(1, k)]) for k in size],
+        "dilation": dilation,
+        "is_causal": [rng.random() < 0.3 for _ in grid],
+        "scale": rng.choice([None, None, None, 1.0, -0.3]),
+    }
+    if rng.random() < 0.4:
+        table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
+        arguments["rpb"] = rng.choice([table, table.mT.contiguous().mT])
+    if rng.random() < 0.3:
+        arguments["key_mask"] = torch.rand(batch, *grid, device=DEVICE) < rng.choice([0.2, 0.8])
+    if rng.random() < 0.3:
+        count = rng.choice([1, rng.randint(0, 150 if on_gpu else 40)])
+        arguments["additional_keys"] = tokens(count, key_heads, dim)
+        arguments["additional_values"] = tokens(count, key_heads, value_dim)
+    grads = [tokens(*grid, heads, value_dim), normal(batch, *grid, heads)]
+    return Call(arguments, grads[: rng.randint(1, 2)])
