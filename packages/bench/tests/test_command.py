@@ -86,8 +86,9 @@ def test_format_1_opens_whole(tmp_path):
 
 def test_figures_of_the_table(tmp_path):
     output = rafters("report", FORMAT_1, "--plot", tmp_path).output
-    assert words_of_line(output, "example*")[3:] == ["4.00", "2,000", "80%", "2.00x", "1e-07"]
-    assert words_of_line(output, "torch  ")[1:] == ["8.00", "1,000", "40%", "1.00x", "2e-07"]
+    ours = ["4.00", "2,000", "80%", "2.00x", "1e-07", "0.0"]
+    assert words_of_line(output, "example*")[3:] == ours
+    assert words_of_line(output, "torch  ")[1:6] == ["8.00", "1,000", "40%", "1.00x", "2e-07"]
     assert words_of_line(output, "quack") == ["quack", "wrong", "1e+00"]
     assert words_of_line(output, "example ") == ["example", "9.00", "12.0"]
     assert "liger is missing: not installed" in output

@@ -72,6 +72,14 @@ def test_timers_take_turns():
     assert timer.interleave({"a": Counter(), "b": Counter()}, 3) == {"a": [0, 2, 4], "b": [1, 3, 5]}
 
 
+def test_a_very_slow_call_takes_fewer_turns():
+    class Constant(float):
+        sample = float.__float__
+
+    taken = timer.interleave({"fast": Constant(0.01), "slow": Constant(0.6)}, 15)
+    assert [len(samples) for samples in taken.values()] == [15, 3]
+
+
 def test_wall_time_is_per_call():
     wall = timer.WallTimer(lambda _: time.sleep(0.002), (torch.ones(1),))
     assert 0.002 <= min(wall.sample() for _ in range(5)) < 0.006

@@ -14,6 +14,8 @@ from rafters.bench.timer import Call
 class Baseline:
     distribution: str
     modules: tuple[str, ...]
+    is_locked: bool = True
+    """Whether `baselines.lock` brings it."""
 
 
 BASELINES = {
@@ -22,6 +24,8 @@ BASELINES = {
     "liger": Baseline("liger-kernel", ("liger_kernel.ops",)),
     "liger cutedsl": Baseline("liger-kernel", ("liger_kernel.functional", "cutlass")),
     "quack": Baseline("quack-kernels", ("quack",)),
+    "natten": Baseline("natten", ("natten.libnatten",), is_locked=False),  # not its fallback
+    "flex": Baseline("triton", ("triton",)),
 }
 
 # Each reads and writes its first input's size. Which is faster depends on that size.

@@ -38,7 +38,7 @@ _DAY_SECONDS = 86_400
 @app.command()
 def info(
     require_baselines: Annotated[
-        bool, typer.Option("--require-baselines", help="Exit with 1 if a baseline is missing.")
+        bool, typer.Option("--require-baselines", help="Exit with 1 if a locked one is missing.")
     ] = False,
 ) -> None:
     """Show the GPU, versions, the cache folder, and which backends and baselines are usable."""
@@ -47,7 +47,8 @@ def info(
 
     for table in info.tables():
         _console().print(table.to_rich())
-    if require_baselines and (missing := list(filter(why_missing, BASELINES))):
+    missing = [name for name, kind in BASELINES.items() if kind.is_locked and why_missing(name)]
+    if require_baselines and missing:
         _fail(f"these baselines are missing: {', '.join(missing)}", code=1)
 
 
@@ -180,6 +181,7 @@ def _show(run: results.Run, plot: Path | None) -> None:
             console.print(line)
         console.print()
     console.print("ceiling: share of the copy rate. vs best: speedup over the fastest baseline.")
+    console.print("extra MiB: peak memory beyond the inputs and the results.")
     if plot:
         from rafters.bench.plots import save_plots
 

@@ -1,8 +1,8 @@
 """What a figure depends on besides its workload: the device, the libraries, the sources."""
 
-import contextlib
 import importlib.metadata
 import platform
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,8 +26,11 @@ def device_name() -> str:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("rafters", "cuda-core", *(b.distribution for b in BASELINES.values())):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        try:
             found.setdefault(name, importlib.metadata.version(name))
+        except importlib.metadata.PackageNotFoundError:
+            if version := getattr(sys.modules.get(name), "__version__", None):  # on PYTHONPATH
+                found.setdefault(name, version)
     return found
 
 

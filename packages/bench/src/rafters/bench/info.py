@@ -2,6 +2,7 @@
 
 import torch
 
+from rafters.attention.registration import FORWARD as ATTENTION
 from rafters.bench import environment
 from rafters.bench.baselines import BASELINES, why_missing
 from rafters.bench.tables import Table
@@ -17,9 +18,15 @@ def tables() -> list[Table]:
         facts["device"] += f" ({gpu.arch}, {gpu.sm_count} SMs)"
     facts |= {**environment.versions(), "kernel cache": str(cache_dir())}
 
+    tokens = (probe[None, :, None],) * 3 + (None,) * 4
+    refusals = {
+        "softmax": SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)),
+        "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
+    }
     backends = [
-        ["softmax", name, reason or "usable"]
-        for name, reason in SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)).items()
+        [operator, name, reason or "usable"]
+        for operator, reasons in refusals.items()
+        for name, reason in reasons.items()
     ]
     baselines = [[name, why_missing(name) or "usable"] for name in BASELINES]
     return [

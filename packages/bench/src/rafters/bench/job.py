@@ -1,11 +1,11 @@
 """What a suite provides to run one of its workloads."""
 
 import importlib
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
-from rafters.bench.timer import Call, Inputs
+from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import Series, Workload
 
 
@@ -13,14 +13,25 @@ class Job(Protocol):
     inputs: Inputs
     is_gradient: bool
 
-    def oracle(self) -> torch.Tensor:
+    def oracle(self) -> Result:
         """The result in float64."""
 
     def call(self, implementation: str) -> Call:
-        """Ours or a baseline, as a function of the inputs."""
+        """Ours or a baseline, as a function of the inputs. Its `detail`, if any, is reported."""
 
     def kernel(self, backend: str) -> str:
         """The full name of what `backend` runs. Raises ValueError if it refuses the inputs."""
+
+
+@runtime_checkable
+class PartlyChecked(Protocol):
+    """A job whose oracle covers an independent part of the work, such as some heads."""
+
+    slack: float
+    """What the operator's promise adds to the usual tolerance."""
+
+    def part(self, tensors: Inputs) -> Inputs:
+        """That part of the inputs, or of the results."""
 
 
 def job_of(series: Series, workload: Workload) -> Job:

@@ -57,11 +57,19 @@ def _bars(axes: Axes, series: SeriesResult) -> None:
     height = 0.8 / max(len(names), 1)
     for i, name in enumerate(names):
         places = [row - 0.4 + (i + 0.5) * height for row in range(len(series.cases))]
-        shares = [100 * (case.share_of(name) or 0) for case in series.cases]
-        axes.barh(places, shares, height, label=short_name(name), color=_COLOURS[i % len(_COLOURS)])
-    axes.axvline(100, color="black", linestyle="-.", linewidth=1)
+        lengths = [
+            100 * (case.share_of(name) or 0)
+            if series.has_ceiling
+            else series.in_unit(_rate(case, name))
+            for case in series.cases
+        ]
+        axes.barh(
+            places, lengths, height, label=short_name(name), color=_COLOURS[i % len(_COLOURS)]
+        )
+    if series.has_ceiling:
+        axes.axvline(100, color="black", linestyle="-.", linewidth=1)
     axes.set_yticks(range(len(series.cases)), [case.label for case in series.cases])
-    axes.set_xlabel("% of the ceiling")
+    axes.set_xlabel("% of the ceiling" if series.has_ceiling else series.unit)
     axes.invert_yaxis()
 
 

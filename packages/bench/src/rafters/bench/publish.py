@@ -18,7 +18,12 @@ from rafters.bench.plots import save_plots
 from rafters.bench.results import Run, SeriesResult
 
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-_TABLES = {"overview": tables.overview, "shares": tables.shares, "eager": tables.eager}
+_TABLES = {
+    "overview": tables.overview,
+    "shares": tables.shares,
+    "eager": tables.eager,
+    "memory": tables.memory,
+}
 
 
 def load_runs(root: Path) -> dict[str, Run]:

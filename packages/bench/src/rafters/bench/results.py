@@ -118,6 +118,10 @@ class SeriesResult:
         """Ours and the baselines, without the ceilings."""
         return [name for name in self.implementations if name not in CEILINGS]
 
+    @property
+    def has_ceiling(self) -> bool:
+        return any(name in CEILINGS for name in self.implementations)
+
     def in_unit(self, rate: float) -> float:
         return rate / (1e9 if self.unit == "GB/s" else 1e12)
 

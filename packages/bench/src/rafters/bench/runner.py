@@ -9,9 +9,9 @@ import torch
 from rafters.bench import environment, timer
 from rafters.bench.accuracy import relative_error, tolerance
 from rafters.bench.baselines import CEILING_CALLS, summary, why_missing
-from rafters.bench.job import Job, job_of
+from rafters.bench.job import Job, PartlyChecked, job_of
 from rafters.bench.results import Case, Measurement, Run, SeriesResult
-from rafters.bench.timer import Call, DeviceTimer, Inputs, Timer, WallTimer
+from rafters.bench.timer import Call, DeviceTimer, Inputs, Timer, WallTimer, tensors_of
 from rafters.bench.workload import OURS, Series, Workload, backend_of, is_baseline, is_ours
 
 SAMPLES = 15
@@ -48,7 +48,8 @@ def measure(
 def measure_case(series: Series, workload: Workload, samples: int = SAMPLES) -> Case:
     needed = timer.copies_to_outrun_cache(workload.bytes, torch.device(series.device))
     try:
-        measurements = _measure_all(series, workload, min(needed, timer.MAX_COPIES), samples)
+        with timer.capturable_stream(series.device):
+            measurements = _measure_all(series, workload, min(needed, timer.MAX_COPIES), samples)
     except torch.OutOfMemoryError:
         reason = "the workload does not fit in this GPU's memory"
         measurements = [Measurement(name, "refused", reason) for name in series.implementations]
@@ -100,12 +101,19 @@ class Judge:
     """Decides which implementations of a job deserve a time."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._oracle = job, job.oracle()
-        plain = job.call(f"{OURS}:torch")(*job.inputs)
-        error = relative_error(plain, self._oracle)
+        self._job, self._oracle = job, tensors_of(job.oracle())
+        self._part: Callable[[Inputs], Inputs] = lambda tensors: tensors
+        slack = 0.0
+        if isinstance(job, PartlyChecked):
+            self._part, slack = job.part, job.slack
+        plain = tensors_of(job.call(f"{OURS}:torch")(*self._part(job.inputs)))
+        error = self._error(plain)
         # A broken torch backend must not loosen the bound on everything else.
         error = error if error < 0.1 else 0.0
-        self._bound = tolerance(error, plain.dtype, gradient=job.is_gradient)
+        self._bound = tolerance(error, plain[0].dtype, gradient=job.is_gradient) + slack
+
+    def _error(self, results: Inputs) -> float:
+        return max(relative_error(*pair) for pair in zip(results, self._oracle, strict=True))
 
     def examine(self, name: str, work: int = 0) -> tuple[Measurement, Call | None]:
         """A measurement that lacks only its samples, and the call to time if there is one."""
@@ -122,24 +130,26 @@ class Judge:
 
         call = job.call(name)
         call(*job.inputs)  # compiles
-        result, extra_bytes = _with_extra_memory(call, job.inputs)
-        error = relative_error(result, self._oracle)
+        results, extra_bytes = _with_extra_memory(call, job.inputs)
+        error = self._error(self._part(results))
         bound = self._bound if is_ours(name) else max(self._bound, _BASELINE_TOLERANCE)
         if error > bound:
             detail = f"error {error:.2g}, allowed {bound:.2g}"
             return Measurement(
                 name, "wrong", detail, error=error if error < math.inf else None
             ), None
+        kernel = kernel or getattr(call, "detail", "")
         return Measurement(name, "ok", kernel, work, error, extra_bytes), call
 
 
-def _with_extra_memory(call: Call, inputs: Inputs) -> tuple[torch.Tensor, int | None]:
+def _with_extra_memory(call: Call, inputs: Inputs) -> tuple[Inputs, int | None]:
     if not inputs[0].is_cuda:
-        return call(*inputs), None
+        return tensors_of(call(*inputs)), None
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = call(*inputs)
-    return result, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
+    results = tensors_of(call(*inputs))
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return results, peak - before - sum(x.nbytes for x in results)
 
 
 def _rounded(samples: list[float]) -> list[float]:

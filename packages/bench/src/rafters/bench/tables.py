@@ -48,14 +48,15 @@ def detailed(series: SeriesResult) -> Table:
                     "" if i else _label(case),
                     _name(m),
                     _time(m),
-                    _number(series.in_unit(m.rate) or None, ",.0f" if m.rate > 1e11 else ".1f"),
+                    _rate(series, m),
                     _number(case.share(m), ".0%"),
                     _number(case.speedup(m) if is_rival else None, ".2f", "x"),
                     _number(m.error, ".0e"),
+                    _mebibytes(m),
                 ]
             )
-    header = ["workload", "implementation", "us", series.unit, "ceiling", "vs best", "error"]
-    return Table(series.title, header, rows, text_columns=2)
+    figures = ["us", series.unit, "ceiling", "vs best", "error", "extra MiB"]
+    return Table(series.title, ["workload", "implementation", *figures], rows, text_columns=2)
 
 
 def overview(series: SeriesResult) -> Table:
@@ -69,11 +70,12 @@ def overview(series: SeriesResult) -> Table:
                     _label(case),
                     ours.detail if ours.samples else "",
                     *(_time(m) for m in [ours, *map(case.of, baselines)]),
-                    _number(case.share(ours), ".0%"),
-                    _number(case.speedup(ours), ".2f", "x"),
+                    _number(case.share(ours), ".0%") if series.has_ceiling else _rate(series, ours),
+                    *[_number(case.speedup(ours), ".2f", "x")] * bool(baselines),
                 ]
             )
-    header = ["Workload", "Kernel", OURS, *baselines, "Of copy rate", "Speedup"]
+    measure = "Of copy rate" if series.has_ceiling else series.unit
+    header = ["Workload", "Kernel", OURS, *baselines, measure, *["Speedup"] * bool(baselines)]
     return Table(series.title, header, rows, text_columns=2)
 
 
@@ -81,7 +83,7 @@ def headline(chosen: list[SeriesResult]) -> Table:
     """A row for each workload: "auto" against the best baseline."""
     rows = [
         [
-            f"{series.suite}{' backward' * (series.name == 'backward')} {case.label}",
+            f"{series.suite}{' backward' * series.name.endswith('backward')} {case.label}",
             best.implementation,
             _time(best),
             _time(ours),
@@ -116,6 +118,13 @@ def eager(series: SeriesResult) -> Table:
     return Table("Wall time per call in a Python loop, us", ["Workload", *names], rows)
 
 
+def memory(series: SeriesResult) -> Table:
+    """Peak memory beyond the inputs and the results."""
+    names = series.contenders
+    rows = [[case.label, *map(_mebibytes, map(case.of, names))] for case in series.cases]
+    return Table("Peak memory beyond inputs and results, MiB", ["Workload", *names], rows)
+
+
 def remarks(series: SeriesResult) -> list[str]:
     """What the tables leave unsaid: warm data, and why an implementation has no time."""
     lines = [WARM_NOTE] * any(case.warm for case in series.cases)
@@ -133,15 +142,26 @@ def _label(case: Case) -> str:
 
 
 def _name(measurement: Measurement) -> str:
-    if measurement.implementation == OURS and measurement.samples:
-        return f"{OURS} ({measurement.detail})"
-    return short_name(measurement.implementation)
+    name = measurement.implementation
+    if measurement.samples and measurement.detail and (name == OURS or is_baseline(name)):
+        return f"{name} ({measurement.detail})"
+    return short_name(name)
+
+
+def _rate(series: SeriesResult, measurement: Measurement) -> str:
+    rate = series.in_unit(measurement.rate)
+    return _number(rate or None, ",.0f" if rate > 100 else ".1f")
 
 
 def _time(measurement: Measurement | None) -> str:
     if measurement is None:
         return ""
     return microseconds(measurement.seconds) or measurement.status
+
+
+def _mebibytes(measurement: Measurement | None) -> str:
+    extra = measurement.extra_bytes if measurement else None
+    return "" if extra is None else f"{extra / 2**20:,.1f}"
 
 
 def microseconds(seconds: float | None) -> str:

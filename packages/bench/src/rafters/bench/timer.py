@@ -1,18 +1,21 @@
 """Timers. Each `sample()` gives the seconds per call of one short run."""
 
+import functools
 import itertools
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 import torch
 
 from rafters.core.integers import ceil_div, clamp, round_up
 
-Call = Callable[..., torch.Tensor]
 Inputs = tuple[torch.Tensor, ...]
+Result = torch.Tensor | tuple[torch.Tensor, ...]
+Call = Callable[..., Result]
 Key = TypeVar("Key")
 
 MAX_COPIES = 64
@@ -20,10 +23,26 @@ _L2_MULTIPLE = 4
 _SAMPLE_SECONDS = 2e-3
 _GRAPH_BELOW_SECONDS = 1e-3
 _MAX_CALLS = 256
+_LONG_SECONDS = 2e-2  # beside such a call, the host's delay in submitting it does not show
+_ENOUGH_SAMPLES, _ENOUGH_SECONDS = 3, 1.0
 
 
 class Timer(Protocol):
     def sample(self) -> float: ...
+
+
+def tensors_of(result: Result) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def capturable_stream(device: str) -> AbstractContextManager[object]:
+    """A backward runs on its forward's stream, and a graph cannot capture the default one."""
+    return torch.cuda.stream(_side_stream()) if device == "cuda" else nullcontext()
 
 
 def copies_to_outrun_cache(bytes_per_call: int, device: torch.device) -> int:
@@ -35,22 +54,30 @@ def copies_to_outrun_cache(bytes_per_call: int, device: torch.device) -> int:
 
 
 def interleave(timers: Mapping[Key, Timer], samples: int) -> dict[Key, list[float]]:
-    """Samples in turns, so that a drift in clocks or load falls on all alike."""
-    rounds = [{key: timer.sample() for key, timer in timers.items()} for _ in range(samples)]
-    return {key: [taken[key] for taken in rounds] for key in timers}
+    """Samples in turns, so that a drift in clocks or load falls on all alike.
+
+    Very slow calls drop out early.
+    """
+    taken: dict[Key, list[float]] = {key: [] for key in timers}
+    for turn in range(samples):
+        for key, timer in timers.items():
+            if turn < _ENOUGH_SAMPLES or sum(taken[key]) < _ENOUGH_SECONDS:
+                taken[key].append(timer.sample())
+    return taken
 
 
 def _rotate(call: Call, copies: Sequence[Inputs], count: int) -> torch.Tensor:
-    """Holds each result for a turn, so that their addresses rotate too. Returns the last."""
-    results: deque[torch.Tensor] = deque(maxlen=len(copies))
+    """Holds each result for a turn, so that their addresses rotate too. Returns a last one."""
+    results: deque[Result] = deque(maxlen=len(copies))
     for inputs in itertools.islice(itertools.cycle(copies), count):
         results.append(call(*inputs))
-    return results[-1]
+    return tensors_of(results[-1])[0]
 
 
-def _device_seconds(run: Callable[[], object]) -> float:
+def _device_seconds(run: Callable[[], object], is_long: bool) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    run()  # keeps the GPU busy while the host submits the run that counts
+    if not is_long:
+        run()  # keeps the GPU busy while the host submits the run that counts
     start.record()
     run()
     end.record()
@@ -62,15 +89,16 @@ class DeviceTimer:
     """GPU time: events around a replayed graph of calls, or around plain calls if they are long."""
 
     def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
-        self._count = len(copies)
+        self._count, self._is_long = len(copies), False
         self._run: Callable[[], object] = lambda: _rotate(call, copies, self._count)
         self._run()
         estimate = self.sample()
+        self._is_long = estimate > _LONG_SECONDS
         if estimate < _GRAPH_BELOW_SECONDS:
             calls = clamp(math.ceil(_SAMPLE_SECONDS / estimate), 1, _MAX_CALLS)
             self._count = round_up(calls, len(copies))
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=_side_stream()):
                 last = _rotate(call, copies, self._count)
             last.zero_()
             graph.replay()
@@ -80,7 +108,7 @@ class DeviceTimer:
             self._copies = copies  # the graph holds only their addresses
 
     def sample(self) -> float:
-        return _device_seconds(self._run) / self._count
+        return _device_seconds(self._run, self._is_long) / self._count
 
 
 class WallTimer:

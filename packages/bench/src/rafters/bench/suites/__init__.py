@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.softmax import series as softmax
 from rafters.bench.workload import Series
 
-SUITES: dict[str, tuple[Series, ...]] = {"softmax": softmax.SERIES}
+SUITES: dict[str, tuple[Series, ...]] = {"softmax": softmax.SERIES, "attention": attention.SERIES}
 
-_SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl")
+_SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex")
 
 
 def select(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from rafters.bench.baselines import compiled
-from rafters.bench.timer import Call, Inputs
+from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import backend_of, is_ours
 from rafters.softmax import log_softmax, ops, softmax
 
@@ -33,7 +33,7 @@ class Job:
 
         self.inputs: Inputs = (normal(), normal().softmax(dim)) if backward else (normal(),)
 
-    def oracle(self) -> torch.Tensor:
+    def oracle(self) -> Result:
         return self._torch()(*(x.double() for x in self.inputs))
 
     def kernel(self, backend: str) -> str:

@@ -1,0 +1,48 @@
+"""The neighborhood attention suite."""
+
+from .tracking import Cases, Tracked
+
+
+class Sweep(Tracked, suite="attention", series="sweep"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class SweepBackward(Tracked, suite="attention", series="sweep_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Images(Tracked, suite="attention", series="images"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class ImagesBackward(Tracked, suite="attention", series="images_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Large(Tracked, suite="attention", series="large"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class LargeBackward(Tracked, suite="attention", series="large_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Bias(Tracked, suite="attention", series="bias"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class BiasBackward(Tracked, suite="attention", series="bias_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Cpu(Tracked, suite="attention", series="cpu"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

@@ -1,0 +1,3 @@
+"""The neighborhood attention suite."""
+
+PACKAGE = "rafters.attention"

@@ -1,0 +1,119 @@
+"""The shapes that neighborhood attention is measured on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from math import prod
+
+from rafters.bench.workload import CEILINGS, OURS, Series, Workload
+
+_RIVALS = (OURS, "natten", "flex")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    shape: tuple[int, ...]
+    """[batch, *grid, heads, dim]"""
+    window: int | tuple[int, ...]
+    stride: int | tuple[int, ...] = 1
+    dilation: int = 1
+    dtype: str = "bfloat16"
+    heads_first: bool = False
+    """As `compat.natten2d` takes them, so without a scale."""
+    bias: bool = False
+    x: int | None = None
+    quick: bool = False
+    eager: bool = False
+
+    def workload(self, backward: bool) -> Workload:
+        def per_axis(value: int | tuple[int, ...]) -> list[int]:
+            return [value] * (len(self.shape) - 3) if isinstance(value, int) else list(value)
+
+        elements = prod(self.shape)
+        return Workload(
+            label=self.name,
+            parameters={
+                "shape": list(self.shape),
+                "window": per_axis(self.window),
+                "stride": per_axis(self.stride),
+                "dilation": per_axis(self.dilation),
+                "dtype": self.dtype,
+                "heads_first": self.heads_first,
+                "bias": self.bias,
+                "backward": backward,
+            },
+            bytes=(8 if backward else 4) * elements * (4 if self.dtype == "float32" else 2),
+            flops=(10 if backward else 4) * elements * prod(per_axis(self.window)),
+            x=self.x,
+            quick=self.quick,
+            eager=self.eager and not backward,
+            memory=True,
+        )
+
+
+def _5x5(side: int) -> _Layer:
+    layer = _Layer(f"5x5-{side}-float32", (4, side, side, 4, 128), 5, dtype="float32", x=side)
+    return replace(layer, heads_first=True, quick=side == 64, eager=side == 16)
+
+
+_NAT = _Layer("nat-stage1", (128, 56, 56, 2, 32), 7, quick=True)
+_DINAT = replace(_NAT, name="dinat-stage1", dilation=8, quick=False)
+_NAT_LATE = _Layer("nat-stage3", (128, 14, 14, 8, 32), 7)
+_IMAGES = (
+    _Layer("5x5-256", (4, 256, 256, 4, 128), 5, heads_first=True),
+    _NAT,
+    _DINAT,
+    _NAT_LATE,
+    _Layer("hdit", (32, 64, 64, 6, 64), 7),
+    _Layer("13x13", (8, 128, 128, 8, 64), 13),
+)
+_FLUX = _Layer("flux-4k", (1, 256, 256, 24, 128), 80)
+_HUNYUAN = _Layer("hunyuan", (1, 30, 48, 80, 24, 128), (18, 24, 24))
+_LARGE = (
+    _Layer("ltx-decoder", (1, 32, 128, 128, 4, 64), 11),
+    _FLUX,
+    replace(_FLUX, name="flux-4k-strided", stride=16),
+    _HUNYUAN,
+    replace(_HUNYUAN, name="hunyuan-strided", stride=(16, 8, 8)),
+    _Layer("1d", (1, 32_768, 16, 128), 2048),
+)
+_WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (_NAT, _DINAT, _NAT_LATE))
+_ON_CPU = tuple(
+    _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
+    for side in (14, 28)
+)
+
+
+def _both_ways(
+    series: Series, layers: Iterable[_Layer], backward_layers: Iterable[_Layer] | None = None
+) -> tuple[Series, Series]:
+    return (
+        replace(series, workloads=tuple(layer.workload(False) for layer in layers)),
+        replace(
+            series,
+            name=f"{series.name}_backward",
+            title=f"{series.title}, backward",
+            workloads=tuple(layer.workload(True) for layer in backward_layers or layers),
+        ),
+    )
+
+
+SERIES = (
+    *_both_ways(
+        Series("attention", "sweep", "5x5 in float32", (*_RIVALS, *CEILINGS), (), x_label="side"),
+        [_5x5(2**p) for p in range(4, 10)],
+        [_5x5(2**p) for p in range(4, 9)],
+    ),
+    *_both_ways(Series("attention", "images", "Small windows", (*_RIVALS, *CEILINGS), ()), _IMAGES),
+    *_both_ways(Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE),
+    *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
+    Series(
+        "attention",
+        "cpu",
+        "Neighborhood attention on the CPU, through the torch backend",
+        (OURS, *CEILINGS),
+        tuple(layer.workload(False) for layer in _ON_CPU),
+        x_label="side",
+        device="cpu",
+    ),
+)
