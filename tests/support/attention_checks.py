@@ -14,7 +14,6 @@ from rafters.bench.accuracy import relative_error, tolerance
 FUNCTIONS = {1: na1d, 2: na2d, 3: na3d}
 TRAINED = ("query", "key", "value", "rpb", "additional_keys", "additional_values")
 ON_GPU = DEVICE == "cuda"
-KERNEL_DTYPES = DTYPES if ON_GPU else DTYPES[:2]  # the interpreter's bfloat16 is wrong
 
 
 def keys_of(i, length, k, s, d, causal):
@@ -158,10 +157,10 @@ def laid_out(x, layout):
 LAYOUTS = ("contiguous", "heads first", "channels first", "packed", "misaligned")
 
 
-def random_call(seed, dtypes=KERNEL_DTYPES, roomy=False):
+def random_call(seed, roomy=False):
     """Any mix of the options. Without a GPU, and unless `roomy`, the sizes suit the interpreter."""
     rng, on_gpu = random.Random(seed), ON_GPU or roomy
-    rank, dtype = 1 + seed % 3, dtypes[seed // 3 % len(dtypes)]
+    rank, dtype = 1 + seed % 3, DTYPES[seed // 3 % 3]
     longest = ({1: 700, 2: 40, 3: 13} if on_gpu else {1: 90, 2: 12, 3: 6})[rank]
     grid = [rng.randint(1 if rng.random() < 0.1 else longest // 3, longest) for _ in range(rank)]
     most_groups = 4 if on_gpu else 2

@@ -1,9 +1,11 @@
 """Outputs and all gradients against the dense float64 oracle, and against NATTEN."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from attention_checks import ON_GPU, Call, normal, plain_call, random_call
+from attention_checks import ON_GPU, normal, oracle, plain_call, random_call
 from harness import DEVICE, DTYPES
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 @pytest.mark.parametrize("seed", range(45))
 def test_random_options_in_torch(seed):
-    random_call(seed, DTYPES, roomy=seed % 5 == 0).check("torch")
+    random_call(seed, roomy=seed % 5 == 0).check("torch")
 
 
 @pytest.mark.parametrize("seed", range(180 if ON_GPU else 18))
@@ -51,6 +53,23 @@ def test_shared_gradients_from_several_parts(backend, monkeypatch):
         "additional_values": normal(3, 2, 1, 17),
     }
     call.check(backend)
+
+
+def test_offsets_of_64_bits(monkeypatch):
+    monkeypatch.setattr("rafters.attention.triton.arguments._NARROW_SPAN", 0)
+    more = {"additional_keys": normal(1, 3, 1, 19), "additional_values": normal(1, 3, 1, 19)}
+    mask = normal(1, 5, 6) < 1
+    plain_call((1, 5, 6, 1, 19), 3, rpb=normal(1, 5, 5), key_mask=mask, **more).check("triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_float32_logits_are_not_shrunk(dim):
+    """Tensor cores truncate their sums. With one key, the lse is the logit."""
+    call = plain_call((4, 1000, 1, dim), 1)
+    call.check("triton")
+    exact, ours = call.results(oracle, torch.float64)["lse"], call.on("triton")["lse"]
+    assert abs(ours.double().abs().sum() / exact.abs().sum() - 1) < 4 * 2**-23
 
 
 @pytest.mark.gpu
@@ -95,15 +114,24 @@ def test_the_backward_repeats_bit_for_bit(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("grid", "options"),
+    ("grid", "options", "dtype"),
     [
-        ((30, 37), {"kernel_size": 7}),
-        ((30, 37), {"kernel_size": (4, 9), "dilation": (3, 2)}),
-        ((30, 37), {"kernel_size": (8, 5), "stride": (4, 2), "dilation": (1, 3)}),
-        ((500,), {"kernel_size": 64, "stride": 3, "dilation": 2}),
-        ((9, 14, 19), {"kernel_size": (3, 6, 7), "stride": (1, 2, 3), "dilation": (2, 1, 1)}),
+        *(
+            ((30, 37), options, dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+            for options in (
+                {"kernel_size": 7},
+                {"kernel_size": (4, 9), "dilation": (3, 2)},
+                {"kernel_size": (8, 5), "stride": (4, 2), "dilation": (1, 3)},
+            )
+        ),
+        ((500,), {"kernel_size": 64, "stride": 3, "dilation": 2}, torch.bfloat16),
+        (
+            (9, 14, 19),
+            {"kernel_size": (3, 6, 7), "stride": (1, 2, 3), "dilation": (2, 1, 1)},
+            torch.bfloat16,
+        ),
     ],
     ids=str,
 )
@@ -111,10 +139,9 @@ def test_natten_agrees(grid, options, dtype):
     pytest.importorskip("natten.libnatten")
     function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
-    if len(grid) != 2:  # a build of NATTEN that is cut down to save hours has no more than this
-        call = Call(
-            {k: x.bfloat16() if torch.is_tensor(x) else x for k, x in call.arguments.items()}
-        )
+    if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
+        # A build of NATTEN that is cut down to save hours has only this forward.
+        function, call.grads = partial(function, backend="hopper-fna"), []
     theirs, ours = call.results(lambda **a: function(**a, return_lse=True)), call.on("triton")
     bound = 2e-5 if ours["out"].dtype == torch.float32 else 2e-2
     assert {

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import KERNEL_DTYPES, LAYOUTS, laid_out, normal, oracle, plain_call
-from harness import DEVICE
+from attention_checks import LAYOUTS, laid_out, normal, oracle, plain_call
+from harness import DEVICE, DTYPES
 from rafters.attention import na1d, na2d, na3d
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -99,7 +99,7 @@ def test_nan_reaches_its_queries_and_no_other_head(backend, name, filler):
     assert not bad[:, :, 1].any()
 
 
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_huge_logits_keep_their_gradients(backend, dtype):
     """Each query picks one key. An lse that is off by its last bit would give infinite weights."""
     call = plain_call((1, 20, 1, 16), 5, dtype, scale=1.3)
@@ -118,7 +118,7 @@ def test_any_scale(backend, scale):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_views(backend, layout):
-    call = plain_call((2, 20, 2, 16), 3, KERNEL_DTYPES[-1])
+    call = plain_call((2, 20, 2, 16), 3, DTYPES[-1])
     call.arguments |= {n: laid_out(call.arguments[n], layout) for n in ("query", "key", "value")}
     call.check(backend)
 

@@ -42,13 +42,14 @@ class _Box:
         self.q = self.rows(q)
         self.k, self.v = (x[self.keys].flatten(1, -3).to(self._dtype) for x in (k, v))
 
-        seen, self.entries = _pairs(spans, q.device)
+        seen, self.near = _seen(spans, q.device), self.k.shape[1]
         if mask is not None:
             shown = mask[self.keys].flatten(1)
             seen = seen & shown[:, None, None, None]
             self.k, self.v = (x.where(shown[..., None, None], 0) for x in (self.k, self.v))
         logits = einsum("bigrd,bjgd->bgrij", self.q, self.k) * scale
         if rpb is not None:
+            self.entries = _entries(spans, q.device)
             table = rpb.flatten(1).unflatten(0, (self._key_heads, -1)).to(self._dtype)
             logits = logits + table[..., self.entries]
         logits = logits.where(seen, -inf)
@@ -69,19 +70,36 @@ class _Box:
         return torch.unflatten(flat, 2, (self._key_heads, -1))
 
 
-def _pairs(spans: Sequence[_Span], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each query and key of a box: whether one sees the other, and their entry in `rpb`."""
+def _positions(span: _Span, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Of the queries and of the keys, shaped to broadcast to the argument of `_as_matrix`."""
+    own, halo = span.queries, span.window.halo(span.queries, span.group)
+    query, key = (torch.arange(r.start, r.stop, device=device) for r in (own, halo))
+    return query[:, None, None], key
+
+
+def _seen(spans: Sequence[_Span], device: torch.device) -> Tensor:
+    """For each query and key of a box, whether one sees the other."""
     seen = torch.ones(1, 1, dtype=torch.bool, device=device)
+    for span in spans:
+        query, key = _positions(span, device)
+        first, end = span.window.bounds(query, span.group)
+        seen = _as_matrix(seen[:, None, :, None] & ((first <= key) & (key < end)))
+    return seen
+
+
+def _entries(spans: Sequence[_Span], device: torch.device) -> Tensor:
+    """For each query and key of a box, their index in a head's flattened `rpb`."""
     entries = torch.zeros(1, 1, dtype=torch.int64, device=device)
-    for window, group, own in spans:
-        halo, table = window.halo(own, group), 2 * window.size - 1
-        query = torch.arange(own.start, own.stop, device=device)[:, None, None]
-        key = torch.arange(halo.start, halo.stop, device=device)
-        first, end = window.bounds(query, group)
-        entry = (key - query + window.size - 1).clamp(0, table - 1)
-        seen = (seen[:, None, :, None] & ((first <= key) & (key < end))).flatten(2).flatten(0, 1)
-        entries = (entries[:, None, :, None] * table + entry).flatten(2).flatten(0, 1)
-    return seen, entries
+    for span in spans:
+        (query, key), size = _positions(span, device), span.window.size
+        entry = (key - query + size - 1).clamp(0, 2 * size - 2)
+        entries = _as_matrix(entries[:, None, :, None] * (2 * size - 1) + entry)
+    return entries
+
+
+def _as_matrix(pairs: Tensor) -> Tensor:
+    """From [queries on the axes so far, on this one, keys on the axes so far, on this one]."""
+    return pairs.flatten(2).flatten(0, 1)
 
 
 def _boxes(tensors: Sequence[Any], options: Sequence[PerAxis], scale: float) -> Iterator[_Box]:
@@ -135,7 +153,7 @@ def backward(
 
     with _without_autocast(q):
         for box in _boxes(tensors, (size, stride, dilation, causal), scale):
-            near, grads = box.entries.shape[1], box.rows(grad)
+            near, grads = box.near, box.rows(grad)
             dweights = einsum("bigrd,bjgd->bgrij", grads, box.v)
             delta = (box.weights * dweights).sum(-1, keepdim=True)
             if grad_lse is not None:

@@ -25,6 +25,13 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _narrow_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+    if _IS_INTERPRETED:  # its dot would multiply the bits of bfloat16 as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.tensor:
     """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first. INVERSE takes
     them in the order that gives the bits of the transposed product."""
@@ -37,9 +44,13 @@ def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.ten
         else:
             result = tl.dot(a_low, b_high, input_precision="tf32")
             result = tl.dot(a_high, b_low, result, input_precision="tf32")
-        result = tl.dot(a_high, b_high, result, input_precision="tf32")
+        small, result = result, tl.dot(a_high, b_high, result, input_precision="tf32")
+        if a.shape[1] > 128:
+            # Truncation shrinks a long sum. Run again from minus the result, and it errs as much
+            # in the other direction: what is left over is twice the error.
+            result += 0.5 * tl.dot(a_high, b_high, small - result, input_precision="tf32")
     else:
-        result = tl.dot(a, b)
+        result = _narrow_dot(a, b, None)
     return result
 
 
@@ -49,7 +60,7 @@ def accumulate(total: tl.tensor, weights: tl.tensor, rows: tl.tensor) -> tl.tens
     if rows.dtype == tl.float32:
         total += product(weights, rows)
     else:
-        total = tl.dot(weights.to(rows.dtype), rows, total)
+        total = _narrow_dot(weights.to(rows.dtype), rows, total)
     return total
 
 

@@ -91,7 +91,7 @@ def choose(problem: Problem, kernel: str) -> Tiling:
     """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
     sizes = _sizes(problem, kernel)
     if kernel == "dmore":  # a row of keys meets all queries
-        squarest = min(_shapes(sizes.other, len(problem.windows)), key=sum)
+        squarest = _shapes(sizes.other, len(problem.windows))[0]
         return Tiling((sizes.own,), squarest, sizes.warps, sizes.stages)
     return Tiling(*_best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
 
@@ -147,9 +147,10 @@ def _best_for(groups: tuple[Window, ...], own: int, other: int) -> tuple[Shape, 
 
 
 def _shapes(tokens: int, rank: int) -> list[Shape]:
-    """Those with long rows come first, and so win ties."""
+    """The squarest come first, and so win ties: their masks take the fewest comparisons."""
     sides = [1 << bits for bits in range(tokens.bit_length())]
-    return [shape for shape in itertools.product(sides, repeat=rank) if prod(shape) == tokens]
+    shapes = (shape for shape in itertools.product(sides, repeat=rank) if prod(shape) == tokens)
+    return sorted(shapes, key=sum)
 
 
 def _cost(groups: tuple[Window, ...], own: Shape, other: Shape) -> float:
