@@ -53,6 +53,17 @@ def test_the_readme_example_runs():
     assert names["logits"].grad[:, 0].min() > 0.9
 
 
-def test_every_kernel_is_described():
-    page = (ROOT / "docs/softmax.md").read_text()
-    assert [name for name in backends("softmax") if f"`{name}`" not in page] == ["torch"]
+def test_the_attention_example_runs():
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL
+    )
+    names = {}
+    exec(code, names)
+    assert names["layer"].rpb.grad.any()
+    assert (names["out"].shape, names["lse"].shape) == ((2, 28, 28, 4, 32), (2, 28, 28, 4))
+
+
+@pytest.mark.parametrize(("topic", "operator"), [("softmax", "softmax"), ("attention", "na2d")])
+def test_every_kernel_is_described(topic, operator):
+    page = (ROOT / f"docs/{topic}.md").read_text()
+    assert [name for name in backends(operator) if f"`{name}`" not in page] == ["torch"]

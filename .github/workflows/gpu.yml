@@ -25,6 +25,9 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - run: make env
+      - name: Install NATTEN if the image has its wheel
+        run: find ~ -maxdepth 2 -path '*/wheels/natten-*.whl' -exec .venv/bin/pip install --no-deps {} +
       - run: make test ARGS=--require-gpu
       - run: .venv/bin/pip install -r baselines.lock
       - run: .venv/bin/rafters info --require-baselines

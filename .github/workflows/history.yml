@@ -28,6 +28,8 @@ jobs:
           persist-credentials: false
       - run: make env
       - run: .venv/bin/pip install -r baselines.lock
+      - name: Install NATTEN if the image has its wheel
+        run: find ~ -maxdepth 2 -path '*/wheels/natten-*.whl' -exec .venv/bin/pip install --no-deps {} +
       - run: .venv/bin/rafters info --require-baselines
       - run: python3 .ci/results_branch.py restore
       - id: record

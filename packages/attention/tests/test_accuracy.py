@@ -139,6 +139,7 @@ def test_natten_agrees(grid, options, dtype):
     pytest.importorskip("natten.libnatten")
     function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
+    torch.use_deterministic_algorithms(False)  # `poisoned` set it, and hopper-fna refuses it
     if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
         # A build of NATTEN that is cut down to save hours has only this forward.
         function, call.grads = partial(function, backend="hopper-fna"), []
