@@ -1,6 +1,7 @@
 """Who gets a time, and how times are taken."""
 
 import time
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -100,6 +101,15 @@ def test_inputs_and_results_rotate():
     inputs, results = map(set, zip(*addresses, strict=True))
     assert len(inputs) == 8
     assert len(results) >= 8
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_alive_what_its_call_holds():
+    factor = torch.ones(4, device="cuda")
+    alive, device_timer = weakref.ref(factor), timer.DeviceTimer(factor.mul, [(factor + 1,)])
+    del factor
+    assert alive() is not None
+    assert device_timer.sample() > 0
 
 
 def test_workload_names_are_unique():

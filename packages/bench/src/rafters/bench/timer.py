@@ -105,7 +105,7 @@ class DeviceTimer:
             if not last.any():
                 raise RuntimeError("its kernels do not run on the current stream")
             self._run = graph.replay
-            self._copies = copies  # the graph holds only their addresses
+            self._held = call, copies  # the graph has only the addresses of their tensors
 
     def sample(self) -> float:
         return _device_seconds(self._run, self._is_long) / self._count
