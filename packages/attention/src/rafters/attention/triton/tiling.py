@@ -69,6 +69,7 @@ _MODEST = {
     (4, 256): (16, 16, 4, 1),
 }
 
+_AXIS_COST = 4  # to a mask, in positions along an axis
 _START_COST = 2.0  # of a program, in steps through its halo
 _LOAD_COST = 0.3  # the share of a step that depends on how many of its tokens are in the halo
 
@@ -91,7 +92,7 @@ def choose(problem: Problem, kernel: str) -> Tiling:
     """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
     sizes = _sizes(problem, kernel)
     if kernel == "dmore":  # a row of keys meets all queries
-        squarest = _shapes(sizes.other, len(problem.windows))[0]
+        squarest = min(_shapes(sizes.other, len(problem.windows)), key=sum)
         return Tiling((sizes.own,), squarest, sizes.warps, sizes.stages)
     return Tiling(*_best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
 
@@ -147,10 +148,10 @@ def _best_for(groups: tuple[Window, ...], own: int, other: int) -> tuple[Shape, 
 
 
 def _shapes(tokens: int, rank: int) -> list[Shape]:
-    """The squarest come first, and so win ties: their masks take the fewest comparisons."""
+    """Those with the cheapest masks come first, and so win ties: few axes, and short ones."""
     sides = [1 << bits for bits in range(tokens.bit_length())]
     shapes = (shape for shape in itertools.product(sides, repeat=rank) if prod(shape) == tokens)
-    return sorted(shapes, key=sum)
+    return sorted(shapes, key=lambda shape: sum(side + _AXIS_COST for side in shape if side > 1))
 
 
 def _cost(groups: tuple[Window, ...], own: Shape, other: Shape) -> float:
