@@ -21,9 +21,8 @@ Key = TypeVar("Key")
 MAX_COPIES = 64
 _L2_MULTIPLE = 4
 _SAMPLE_SECONDS = 2e-3
-_GRAPH_BELOW_SECONDS = 1e-3
 _MAX_CALLS = 256
-_LONG_SECONDS = 2e-2  # beside such a call, the host's delay in submitting it does not show
+_LONG_SECONDS = 5e-2  # beside such a call, the host's delay in submitting it does not show
 _ENOUGH_SAMPLES, _ENOUGH_SECONDS = 3, 1.0
 
 
@@ -94,7 +93,7 @@ class DeviceTimer:
         self._run()
         estimate = self.sample()
         self._is_long = estimate > _LONG_SECONDS
-        if estimate < _GRAPH_BELOW_SECONDS:
+        if not self._is_long:
             calls = clamp(math.ceil(_SAMPLE_SECONDS / estimate), 1, _MAX_CALLS)
             self._count = round_up(calls, len(copies))
             graph = torch.cuda.CUDAGraph()

@@ -13,8 +13,10 @@ from rafters.bench.timer import DeviceTimer, Inputs
 
 Settings = dict[str, Any]
 
-_SLOW_SECONDS = 2e-3  # above this, all settings are first tried on one image and two heads
-_FINALISTS = 3  # of each backend
+# Above this, all settings are first tried on one image and two heads. Cut from a faster call, that
+# would leave the GPU idle and rank them wrongly.
+_SLOW_SECONDS = 2.5e-2
+_FINALISTS = 4  # of each backend
 _HOPELESS = 2.0  # times the best time so far
 _ALL_SPLITS = 1 << 16  # NATTEN lowers it to the number of key tiles
 
