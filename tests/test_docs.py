@@ -45,20 +45,22 @@ def test_links_resolve(page):
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def run_example(page):
+    """The names that a page's one Python example defines."""
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}
     exec(code, names)
+    return names
+
+
+def test_the_readme_example_runs():
+    names = run_example("README.md")
     assert names["probabilities"].sum(-1).tolist() == pytest.approx([1] * 8, rel=1e-5)
     assert names["logits"].grad[:, 0].min() > 0.9
 
 
 def test_the_attention_example_runs():
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL
-    )
-    names = {}
-    exec(code, names)
+    names = run_example("docs/attention.md")
     assert names["layer"].rpb.grad.any()
     assert (names["out"].shape, names["lse"].shape) == ((2, 28, 28, 4, 32), (2, 28, 28, 4))
 

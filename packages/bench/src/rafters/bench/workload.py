@@ -9,6 +9,7 @@ from typing import Any, Literal
 OURS = "rafters"
 """The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
 CEILINGS = ("copy", "copy kernel")
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Unit = Literal["GB/s", "TFLOP/s"]
 

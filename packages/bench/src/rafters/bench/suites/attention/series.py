@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from rafters.bench.workload import CEILINGS, OURS, Series, Workload
+from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
 
 _RIVALS = (OURS, "natten", "flex")
 
@@ -42,7 +42,7 @@ class _Layer:
                 "bias": self.bias,
                 "backward": backward,
             },
-            bytes=(8 if backward else 4) * elements * (4 if self.dtype == "float32" else 2),
+            bytes=(8 if backward else 4) * elements * ITEM_BYTES[self.dtype],
             flops=(10 if backward else 4) * elements * prod(per_axis(self.window)),
             x=self.x,
             quick=self.quick,

@@ -2,9 +2,8 @@
 
 from math import prod
 
-from rafters.bench.workload import CEILINGS, OURS, Series, Workload
+from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
 
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _F32, _BF16 = "float32", "bfloat16"
 
 _TORCH = (OURS, "torch", "torch.compile", *CEILINGS)
@@ -37,7 +36,7 @@ def _workload(
             "log": log,
             "backward": backward,
         },
-        bytes=(3 if backward else 2) * prod(shape) * _ITEM_BYTES[dtype],
+        bytes=(3 if backward else 2) * prod(shape) * ITEM_BYTES[dtype],
         flops=(4 if backward else 5) * prod(shape),
         x=shape[dim],
         quick=quick,
