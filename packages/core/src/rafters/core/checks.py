@@ -1,21 +1,26 @@
 """Argument checks that several operators share. Each error names the argument and its value."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST_FLOAT = 1.7976931348623157e308
-_FLOAT_NAMES = "float32, float16, bfloat16 or float64"
 
 
-def check_tensor(name: str, value: object) -> None:
-    """A dense tensor of floats."""
+def _names(dtypes: Sequence[torch.dtype]) -> str:
+    *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
+    """A dense tensor of one of these dtypes."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {value.dtype}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must be {_names(dtypes)}, got {value.dtype}")
     if value.is_nested or value.layout != torch.strided:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
@@ -23,14 +28,19 @@ def check_tensor(name: str, value: object) -> None:
 
 def check_dtype(name: str, value: object) -> None:
     if not isinstance(value, torch.dtype) or value not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be torch.{_FLOAT_NAMES}, got {value!r}")
+        raise TypeError(f"{name} must be torch.{_names(FLOAT_DTYPES)}, got {value!r}")
+
+
+def checked_int(name: str, value: Any) -> int:
+    """A symbolic one stays so."""
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
 
 
 def checked_axis(name: str, value: Any, ndim: int) -> int:
     """The axis, counted from the front. As in PyTorch, a scalar has one."""
-    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    axis, count = int(value), max(ndim, 1)
+    axis, count = int(checked_int(name, value)), max(ndim, 1)
     if not -count <= axis < count:
         raise ValueError(
             f"{name}={axis} is out of range for a tensor with {ndim} axes; "

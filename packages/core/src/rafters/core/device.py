@@ -29,6 +29,10 @@ class Gpu:
     def arch(self) -> str:
         return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
 
+    @property
+    def shared_bytes_per_block(self) -> int:
+        return self.shared_bytes_per_sm - _RESERVED_SHARED_BYTES
+
     def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks an SM holds at once. Exact for blocks of whole warpgroups."""
         return min(

@@ -44,16 +44,19 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def rows_along(dim: int, inputs: Sequence[torch.Tensor], result_dtype: torch.dtype) -> Rows:
-    """The views are those of `inputs`, then that of a new contiguous result of their shape."""
-    shape = tuple(inputs[0].shape) or (1,)
-    strides = [x.stride() or (1,) for x in inputs] + [contiguous_strides(shape)]
-    dim %= len(shape)
+def without(values: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*values[:axis], *values[axis + 1 :])
 
+
+def merged_axes(
+    shape: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+    """The sizes, and each tensor's strides, innermost first and with at least one axis.
+    Neighbours are merged wherever all tensors allow."""
     sizes: list[int] = []
-    steps: list[list[int]] = []  # per batch axis, per tensor
+    steps: list[list[int]] = []  # per axis, per tensor
     for axis in reversed(range(len(shape))):
-        if axis == dim or shape[axis] == 1:
+        if shape[axis] == 1:
             continue
         step = [stride[axis] for stride in strides]
         if sizes and step == [inner * sizes[-1] for inner in steps[-1]]:
@@ -63,13 +66,22 @@ def rows_along(dim: int, inputs: Sequence[torch.Tensor], result_dtype: torch.dty
             steps.append(step)
     if not sizes:
         sizes, steps = [1], [[0] * len(strides)]
+    return tuple(sizes), list(zip(*steps, strict=True))
 
+
+def rows_along(dim: int, inputs: Sequence[torch.Tensor], result_dtype: torch.dtype) -> Rows:
+    """The views are those of `inputs`, then that of a new contiguous result of their shape."""
+    shape = tuple(inputs[0].shape) or (1,)
+    strides = [x.stride() or (1,) for x in inputs] + [contiguous_strides(shape)]
+    dim %= len(shape)
+
+    sizes, steps = merged_axes(without(shape, dim), [without(stride, dim) for stride in strides])
     dtypes = [x.dtype for x in inputs] + [result_dtype]
     misalignments = [x.data_ptr() % 16 for x in inputs] + [0]
     views = tuple(
         View(dtype, stride[dim] if shape[dim] > 1 else 1, batch, misalignment)
         for dtype, stride, batch, misalignment in zip(
-            dtypes, strides, zip(*steps, strict=True), misalignments, strict=True
+            dtypes, strides, steps, misalignments, strict=True
         )
     )
-    return Rows(shape[dim], tuple(sizes), views)
+    return Rows(shape[dim], sizes, views)

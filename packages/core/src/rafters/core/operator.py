@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling
 
 import rafters
 from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
+from rafters.core.out import writing_out
 from rafters.core.plan_cache import Options, PlanCache, Tensors
 from rafters.core.torch_private import escapes_guards, is_intercepted, is_transformed, plain_apply
 
@@ -32,6 +34,10 @@ class Operator(Generic[P]):
 
     `setup_context` and `backward` are those of `torch.library.register_autograd`. An operator
     without them is differentiated through `reference`: that is how second derivatives work.
+    One that is not `differentiable` has no derivative at all.
+
+    If the last tensor is `Tensor(a!) out`, the operator writes it and returns nothing. Each call
+    then checks that it overlaps no input, and bumps its version counter.
     """
 
     def __init__(
@@ -46,22 +52,26 @@ class Operator(Generic[P]):
         reference: Callable[..., Any],
         setup_context: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
+        differentiable: bool = True,
     ) -> None:
         self.table = table
         self._check, self._describe, self._reference = check, describe, reference
         self._direct_plans, self._dispatched_plans = PlanCache(), PlanCache()
-        self._tensor_count = schema.partition("->")[0].count("Tensor")
+        self._tensor_names = re.findall(r"Tensor\S* (\w+)", schema.partition("->")[0])
+        self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
 
         _library.define(name + schema)
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.rafters, name).default
         torch.library.register_fake(self.op, lambda *args: fake(*args[:-1]), lib=_library)
-        if setup_context is None or backward is None:
-            setup_context, backward = self._save_inputs, self._differentiate_reference
-        torch.library.register_autograd(
-            self.op, backward, setup_context=setup_context, lib=_library
-        )
-        self._record = _autograd_function(name, setup_context, backward)
+        self._record = None
+        if differentiable and not self._has_out:
+            if setup_context is None or backward is None:
+                setup_context, backward = self._save_inputs, self._differentiate_reference
+            torch.library.register_autograd(
+                self.op, backward, setup_context=setup_context, lib=_library
+            )
+            self._record = _autograd_function(name, setup_context, backward)
         _operators[name] = self
 
     def call(self, tensors: Tensors, options: Options, backend: str) -> Any:
@@ -91,13 +101,14 @@ class Operator(Generic[P]):
 
     def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
         row, problem = self.select(tensors, options, backend)
-        return row.plan(problem).bind()
+        run = row.plan(problem).bind()
+        return writing_out(run, self._tensor_names, tensors) if self._has_out else run
 
     def _bind_with_autograd(
         self, tensors: Tensors, options: Options, backend: str
     ) -> Callable[..., Any]:
         run = self._bind(tensors, options, backend)
-        if not any(x is not None and x.requires_grad for x in tensors):
+        if not self._record or not any(x is not None and x.requires_grad for x in tensors):
             return run
         record, rest = self._record, (*self._checked(tensors, options, backend), backend)
         return lambda *xs: record(*xs, (run, rest)) if torch.is_grad_enabled() else run(*xs)
@@ -177,6 +188,6 @@ def backends(operator: str) -> tuple[str, ...]:
             if package.ispkg and package.name != "bench":
                 importlib.import_module(f"rafters.{package.name}")
     if operator not in _operators:
-        public = sorted(name for name in _operators if not name.endswith("_backward"))
+        public = sorted(name for name in _operators if not name.endswith(("_backward", "_out")))
         raise ValueError(f"operator={operator!r} is unknown; use one of {', '.join(public)}")
     return tuple(row.name for row in _operators[operator].table)

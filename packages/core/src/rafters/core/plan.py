@@ -77,13 +77,13 @@ class KernelPlan:
 
 class Step(NamedTuple):
     launch: Launch
-    tensors: Sequence[str]
-    """The names of what it gets: two at least."""
+    tensors: Sequence[str | None]
+    """The names of what it gets: two at least. None stands for no tensor."""
 
 
 @dataclass(frozen=True)
 class ChainPlan:
-    """Launches that each take some of a call's tensors, by name. It returns a tuple."""
+    """Launches that each take some of a call's tensors, by name."""
 
     device: torch.device
     inputs: Sequence[str]
@@ -91,21 +91,21 @@ class ChainPlan:
     """Results and scratch memory. They are not cleared."""
     steps: Sequence[Step]
     results: Sequence[str]
-    """Two at least."""
+    """It returns a tuple of several, a tensor for one, and None for none."""
 
-    def bind(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+    def bind(self) -> Callable[..., Any]:
         index, current_device = _index_and_getter(self.device)
-        place = [*self.inputs, *self.buffers].index
+        place = [None, *self.inputs, *self.buffers].index
         with torch.cuda.device(index):
             steps = [(s.launch.bind(), itemgetter(*map(place, s.tensors))) for s in self.steps]
         allocators = [buffer.allocator() for buffer in self.buffers.values()]
-        results = itemgetter(*map(place, self.results))
+        results = itemgetter(*map(place, self.results)) if self.results else lambda _: None
 
         def run(*inputs: torch.Tensor | None) -> Any:
             if current_device() != index:
                 with torch.cuda.device(index):
                     return run(*inputs)
-            tensors = (*inputs, *[allocate() for allocate in allocators])
+            tensors = (None, *inputs, *[allocate() for allocate in allocators])
             for launch, pick in steps:
                 launch(pick(tensors))
             return results(tensors)

@@ -22,6 +22,8 @@ _TRITON_TYPES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.bool: "u1",
+    torch.int32: "i32",
+    torch.int64: "i64",
 }
 
 
@@ -95,9 +97,9 @@ class TritonLaunch:
         return tuple(self.constants[name] for name in names)
 
     def bind(self) -> BoundLaunch:
-        if self.gpu is None or is_interpreting():
-            return self._interpreted()
         rest = (*_mapped(_value_of, tuple(self.scalars)), *self._constants())
+        if self.gpu is None or is_interpreting():
+            return self._interpreted(rest)
         device, current_stream = self.gpu.index, current_stream_getter()
         runner = self.compiled()[(self.programs, 1, 1)]
 
@@ -107,10 +109,9 @@ class TritonLaunch:
 
         return run
 
-    def _interpreted(self) -> BoundLaunch:
+    def _interpreted(self, rest: tuple[Any, ...]) -> BoundLaunch:
         import numpy as np
 
-        rest = (*_mapped(_value_of, tuple(self.scalars)), *self._constants())
         # A GPU does not warn of overflow or NaN; the interpreter's NumPy would.
         quietly = np.errstate(all="ignore")
         return quietly(lambda tensors: self.kernel[(self.programs,)](*tensors, *rest))

@@ -98,7 +98,7 @@ def own_place(axes: PerAxis, heads: Heads, TILE: tl.constexpr) -> Place:
 def interval(
     at: tl.tensor, length: tl.tensor, axis: Axis, INVERSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`Window.keys`, or its inverse. A position past the end counts as the last."""
+    """`Window.bounds`, or its inverse. A position past the end counts as the last."""
     at = tl.minimum(at, length - 1)
     size, stride = axis.size, axis.stride.number
     lead = size // 2 - stride // 2

@@ -12,6 +12,12 @@ __device__ inline void cluster_arrive() {
 
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// A barrier that publishes all writes, at the cost of a fence.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  cluster_wait();
+}
+
 // Where block `rank` keeps its own copy of a shared variable.
 __device__ inline u32 peer_address(const void* shared, u32 rank) {
   u32 address;

@@ -86,6 +86,30 @@ __device__ void store(T* target, const Pack<T, N>& pack) {
   }
 }
 
+__device__ inline void store_shared(u32 address, u32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+__device__ inline void store_shared(u32 address, u64 value) {
+  asm volatile("st.shared.b64 [%0], %1;" ::"r"(address), "l"(value) : "memory");
+}
+
+__device__ inline u64 load_shared(u32 address) {
+  u64 value;
+  asm volatile("ld.shared.b64 %0, [%1];" : "=l"(value) : "r"(address) : "memory");
+  return value;
+}
+
+// `atomicAdd` for a lane that speaks for its warp.
+__device__ inline u32 add_shared(u32* counter, u32 amount) {
+  u32 before;
+  asm volatile("atom.shared.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(shared_address(counter)), "r"(amount)
+               : "memory");
+  return before;
+}
+
 // Starts a copy to a shared `address` that takes no register. The same thread may read the pack
 // after `await_copies()`, with no barrier.
 template <int N, class T>

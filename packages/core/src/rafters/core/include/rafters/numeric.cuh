@@ -34,6 +34,13 @@ __device__ inline float reciprocal(float x) {
   return y;
 }
 
+// The place of the highest set bit, in one instruction.
+__device__ inline u32 highest_bit(u32 x) {
+  u32 place;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(x));
+  return place;
+}
+
 // N consecutive elements, kept in 32-bit words so that 16-bit types take half a register each.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {

@@ -1,5 +1,5 @@
-// Reductions over aligned groups of LANES lanes. All 32 lanes call them; each gets its group's
-// result, with the same bits.
+// Scans, and reductions over aligned groups of LANES lanes. All 32 lanes call them; each gets its
+// group's result, with the same bits.
 #pragma once
 #include <rafters/numeric.cuh>
 
@@ -16,6 +16,19 @@ template <int LANES = WARP>
 __device__ float warp_sum(float value) {
 #pragma unroll
   for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
+// The sum over this lane and every STEP-th lane before it.
+template <int STEP = 1>
+__device__ u32 warp_prefix_sum(u32 value) {
+#pragma unroll
+  for (int distance = STEP; distance < WARP; distance *= 2) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t; }"
+        : "+r"(value)
+        : "r"(distance));
+  }
   return value;
 }
 
