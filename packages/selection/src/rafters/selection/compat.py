@@ -1,0 +1,87 @@
+"""The calls of other libraries, so that code written for them runs unchanged."""
+
+import torch
+from torch import Tensor
+
+from rafters.core.backend import AUTO
+from rafters.core.checks import FLOAT_DTYPES, check_tensor
+from rafters.selection.checks import check_bound, checked_count
+from rafters.selection.ops import select
+
+__all__ = ["TopkSelectorOp", "fast_topk_v2"]
+
+
+class TopkSelectorOp:
+    """TileOPs' selector for sparse attention, as `topk_indices` along axis 2.
+
+    The four sizes are checked against each call's scores. `in_dtype` is theirs, and `out_dtype` is
+    int32 or int64; either may be a name such as `"float32"`. `tune` is ignored: tiles are tuned
+    ahead of time.
+    """
+
+    def __init__(
+        self,
+        batch: int,
+        seq_len: int,
+        seq_len_kv: int,
+        kv_group: int,
+        topk: int,
+        in_dtype: torch.dtype | str,
+        out_dtype: torch.dtype | str,
+        tune: bool = False,
+        *,
+        backend: str = AUTO,
+    ) -> None:
+        self.batch = checked_count("batch", batch, 0)
+        self.seq_len = checked_count("seq_len", seq_len, 0)
+        self.seq_len_kv = checked_count("seq_len_kv", seq_len_kv, 0)
+        self.kv_group = checked_count("kv_group", kv_group, 0)
+        self.topk = checked_count("topk", topk, 0)
+        self.in_dtype = _checked_dtype("in_dtype", in_dtype, FLOAT_DTYPES)
+        self.out_dtype = _checked_dtype("out_dtype", out_dtype, (torch.int32, torch.int64))
+        self.backend = backend
+
+    def forward(self, index_score: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        """From `[B, S, S_kv, G]` and two `[B, S]` to `[B, S, G, topk]` absolute columns."""
+        shape = (self.batch, self.seq_len, self.seq_len_kv, self.kv_group)
+        check_tensor("index_score", index_score, (self.in_dtype,))
+        if index_score.shape != shape:
+            raise ValueError(
+                f"index_score has shape {tuple(index_score.shape)}, and this operator was built "
+                f"for {shape}"
+            )
+        check_bound("starts", starts, shape[:2], index_score)
+        check_bound("ends", ends, shape[:2], index_score)
+        tensors = (index_score, starts[..., None], ends[..., None], None)
+        return select(tensors, self.topk, 2, backend=self.backend).to(self.out_dtype)
+
+    def __call__(self, index_score: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        return self.forward(index_score, starts, ends)
+
+
+def fast_topk_v2(
+    score: Tensor,
+    lengths: Tensor,
+    topk: int,
+    row_starts: Tensor | None = None,
+    *,
+    backend: str = AUTO,
+) -> Tensor:
+    """`sgl_kernel`'s call, exact and for any `topk`: int32 `[rows, topk]`, padded with -1.
+
+    Row i's window is `lengths[i]` columns from `row_starts[i]`, and its indices count from there.
+    A start is first clamped to the row.
+    """
+    check_tensor("score", score)
+    check_bound("lengths", lengths, score.shape[:-1], score)
+    if row_starts is not None:
+        check_bound("row_starts", row_starts, score.shape[:-1], score)
+    tensors, k = (score, row_starts, lengths, None), checked_count("topk", topk, 0)
+    return select(tensors, k, -1, relative=True, backend=backend)
+
+
+def _checked_dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
+    for dtype in allowed:
+        if value in (dtype, str(dtype).removeprefix("torch.")):
+            return dtype
+    raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}; got {value!r}")

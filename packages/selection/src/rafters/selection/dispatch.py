@@ -1,0 +1,58 @@
+"""Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
+
+import importlib
+from collections.abc import Callable
+
+from rafters.core.backend import Backend
+from rafters.core.device import MAX_BLOCKS
+from rafters.core.plan import Plan, TorchPlan
+from rafters.selection.cuda import cluster, stream, warp
+from rafters.selection.problem import Order, Problem
+
+_MOST_RANKED = 16_384  # Triton sorts its winners by comparing all pairs
+
+
+def _kernel(
+    name: str,
+    plan: Callable[[Problem], Plan],
+    refusal: Callable[[Problem], str | None] = lambda _: None,
+    preferred: Callable[[Problem], bool] = lambda _: True,
+) -> Backend[Problem]:
+    """A row of the table. Its launcher never sees an empty problem."""
+
+    def any_refusal(problem: Problem) -> str | None:
+        if problem.empty:
+            return None
+        if problem.rows > MAX_BLOCKS:
+            return f"it takes up to {MAX_BLOCKS} rows, not {problem.rows}"
+        return refusal(problem)
+
+    return Backend(
+        name,
+        lambda problem: _torch(problem) if problem.empty else plan(problem),
+        any_refusal,
+        lambda problem: problem.empty or preferred(problem),
+    )
+
+
+def _torch(problem: Problem) -> Plan:
+    return TorchPlan(problem.definition)
+
+
+def _triton(problem: Problem) -> Plan:
+    """Imports Triton only when it is chosen."""
+    plan: Plan = importlib.import_module("rafters.selection.triton.radix").plan(problem)
+    return plan
+
+
+TABLE = (
+    _kernel("cuda.warp", warp.plan, warp.refusal, warp.is_fastest),
+    _kernel("cuda.cluster", cluster.plan, cluster.refusal, cluster.is_fastest),
+    _kernel("cuda.stream", stream.plan, stream.refusal),
+    _kernel(
+        "triton.radix",
+        _triton,
+        preferred=lambda p: p.order != Order.BY_SCORE or p.k <= _MOST_RANKED,
+    ),
+    Backend("torch", _torch),
+)

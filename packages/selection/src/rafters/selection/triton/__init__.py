@@ -1,0 +1,1 @@
+"""The Triton kernels. This module does not import Triton."""

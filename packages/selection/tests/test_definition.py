@@ -1,0 +1,52 @@
+"""The "torch" backend, which the kernels are held to, agrees with Python's `sorted` and PyTorch."""
+
+import math
+
+import pytest
+import torch
+
+from harness import DEVICE, DTYPES
+from rafters.selection import topk, topk_indices
+from selection_checks import bits, hard_rows
+
+
+def ranking(row, largest=True):
+    """The columns, best first. `sorted` is stable in both directions."""
+    levels = [(1, 0) if math.isnan(score) else (0, score) for score in row]
+    return sorted(range(len(row)), key=levels.__getitem__, reverse=largest)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_ranks_as_python_does(dtype, largest):
+    x = hard_rows(150, dtype)
+    expected = [ranking(row, largest)[:40] for row in x.tolist()]
+    values, indices = topk(x, 40, largest=largest, backend="torch")
+    assert indices.tolist() == expected
+    assert torch.equal(bits(values), bits(x).gather(1, indices))
+    unsorted = topk(x, 40, largest=largest, sorted=False, backend="torch")
+    assert unsorted.indices.tolist() == [sorted(row) for row in expected]
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_is_pytorchs_where_nothing_ties(dim, largest):
+    x = torch.randperm(9 * 8 * 7, device=DEVICE).view(9, 8, 7).float()
+    ours, theirs = topk(x, 5, dim, largest, backend="torch"), x.topk(5, dim, largest)
+    assert torch.equal(ours.values, theirs.values)
+    assert torch.equal(ours.indices, theirs.indices)
+
+
+@pytest.mark.parametrize("k", [7, 70])
+def test_windows_and_pages(k):
+    scores = hard_rows(50, torch.float32)
+    starts, ends = torch.randint(-9, 60, (2, len(scores)), device=DEVICE)
+    table = torch.randint(1000, (len(scores), 17), dtype=torch.int32, device=DEVICE)
+    found = topk_indices(
+        scores, k, starts=starts, ends=ends, page_table=table, page_size=3, backend="torch"
+    )
+    for row, start, end, pages, result in zip(
+        *(x.tolist() for x in (scores, starts, ends, table, found)), strict=True
+    ):
+        columns = sorted([c for c in ranking(row) if start <= c < end][:k])
+        assert result == [pages[c // 3] * 3 + c % 3 for c in columns] + [-1] * (k - len(columns))
