@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from attention_checks import oracle
 from rafters.bench import runner, suites, tables
 from rafters.bench.job import job_of
+from rafters.bench.judge import Judge
 from rafters.bench.plots import save_plots
 from rafters.bench.suites.attention import flex
 from rafters.bench.suites.attention.calls import AttentionCall
@@ -29,7 +30,7 @@ def small(name, device="cpu", implementations=("rafters",), **changes):
 def test_every_gradient_is_checked(monkeypatch, spoilt):
     series = small("bias_backward")
     job = job_of(series, series.workloads[0])
-    judge, right = runner.Judge(job), job.call("rafters")
+    judge, right = Judge(job), job.call("rafters")
     assert judge.examine("rafters")[0].status == "ok"
 
     def wrong(*inputs):

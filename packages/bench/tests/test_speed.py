@@ -10,7 +10,8 @@ import torch
 from harness import DEVICE
 from rafters.bench import suites
 from rafters.bench.job import job_of
-from rafters.bench.runner import SAMPLES, Judge
+from rafters.bench.judge import Judge
+from rafters.bench.runner import SAMPLES
 from rafters.bench.workload import is_baseline
 
 

@@ -18,6 +18,8 @@ class Baseline:
     """Whether `baselines.lock` brings it."""
 
 
+_SGLANG = Baseline("sglang", ("sglang.kernels.ops.attention.dsv4",), is_locked=False)
+
 BASELINES = {
     "torch": Baseline("torch", ()),
     "torch.compile": Baseline("triton", ("triton",)),
@@ -26,12 +28,19 @@ BASELINES = {
     "quack": Baseline("quack-kernels", ("quack",)),
     "natten": Baseline("natten", ("natten.libnatten",), is_locked=False),  # not its fallback
     "flex": Baseline("triton", ("triton",)),
+    "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), is_locked=False),
+    "sglang paged": _SGLANG,
+    "sglang ragged": _SGLANG,
 }
 
-# Each reads and writes its first input's size. Which is faster depends on that size.
+# A copy reads and writes its first input's size. Which of a pair is faster depends on that size.
 CEILING_CALLS: dict[str, Call] = {
     "copy": lambda first, *_: first.clone(),
     "copy kernel": lambda first, *_: first.neg(),
+    "read": lambda first, *_: first.amax(),
+    "read kernel": lambda first, *_: importlib.import_module("rafters.bench.read_kernel").read(
+        first
+    ),
 }
 
 

@@ -180,7 +180,7 @@ def _show(run: results.Run, plot: Path | None) -> None:
         for line in tables.remarks(series):
             console.print(line)
         console.print()
-    console.print("ceiling: share of the copy rate. vs best: speedup over the fastest baseline.")
+    console.print("ceiling: share of the copy or read rate. vs best: speedup over the best rival.")
     console.print("extra MiB: peak memory beyond the inputs and the results.")
     if plot:
         from rafters.bench.plots import save_plots

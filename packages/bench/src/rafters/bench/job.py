@@ -9,6 +9,10 @@ from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import Series, Workload
 
 
+class UnsupportedError(Exception):
+    """A baseline does not offer what a workload asks for."""
+
+
 class Job(Protocol):
     inputs: Inputs
     is_gradient: bool
@@ -32,6 +36,14 @@ class PartlyChecked(Protocol):
 
     def part(self, tensors: Inputs) -> Inputs:
         """That part of the inputs, or of the results."""
+
+
+@runtime_checkable
+class Exact(Protocol):
+    """A job whose results are right or wrong, with no error to measure."""
+
+    def fault(self, results: Inputs, oracle: Inputs, is_ours: bool) -> str | None:
+        """What is wrong with the results; None if nothing."""
 
 
 def job_of(series: Series, workload: Workload) -> Job:

@@ -1,21 +1,19 @@
 """Measures workloads: check each implementation, then time those that are right, in turns."""
 
-import math
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import torch
 
 from rafters.bench import environment, timer
-from rafters.bench.accuracy import relative_error, tolerance
-from rafters.bench.baselines import CEILING_CALLS, summary, why_missing
-from rafters.bench.job import Job, PartlyChecked, job_of
+from rafters.bench.baselines import summary
+from rafters.bench.job import job_of
+from rafters.bench.judge import Judge
 from rafters.bench.results import Case, Measurement, Run, SeriesResult
-from rafters.bench.timer import Call, DeviceTimer, Inputs, Timer, WallTimer, tensors_of
-from rafters.bench.workload import OURS, Series, Workload, backend_of, is_baseline, is_ours
+from rafters.bench.timer import DeviceTimer, Timer, WallTimer
+from rafters.bench.workload import Series, Workload
 
 SAMPLES = 15
-_BASELINE_TOLERANCE = 1e-4  # they never promised ours, and rounding must not rule one out
 
 
 def measure(
@@ -95,61 +93,6 @@ def _measure_all(
     for name, taken in timer.interleave(eager_timers, samples).items():
         measurements[name].eager_samples = _rounded(taken)
     return list(measurements.values())
-
-
-class Judge:
-    """Decides which implementations of a job deserve a time."""
-
-    def __init__(self, job: Job) -> None:
-        self._job, self._oracle = job, tensors_of(job.oracle())
-        self._part: Callable[[Inputs], Inputs] = lambda tensors: tensors
-        slack = 0.0
-        if isinstance(job, PartlyChecked):
-            self._part, slack = job.part, job.slack
-        plain = tensors_of(job.call(f"{OURS}:torch")(*self._part(job.inputs)))
-        error = self._error(plain)
-        # A broken torch backend must not loosen the bound on everything else.
-        error = error if error < 0.1 else 0.0
-        self._bound = tolerance(error, plain[0].dtype, gradient=job.is_gradient) + slack
-
-    def _error(self, results: Inputs) -> float:
-        return max(relative_error(*pair) for pair in zip(results, self._oracle, strict=True))
-
-    def examine(self, name: str, work: int = 0) -> tuple[Measurement, Call | None]:
-        """A measurement that lacks only its samples, and the call to time if there is one."""
-        job, kernel = self._job, ""
-        if name in CEILING_CALLS:
-            return Measurement(name, "ok", work=2 * job.inputs[0].nbytes), CEILING_CALLS[name]
-        if is_baseline(name) and (reason := why_missing(name)):
-            return Measurement(name, "missing", reason), None
-        if is_ours(name):
-            try:
-                kernel = job.kernel(backend_of(name))
-            except ValueError as refusal:
-                return Measurement(name, "refused", str(refusal)), None
-
-        call = job.call(name)
-        call(*job.inputs)  # compiles
-        results, extra_bytes = _with_extra_memory(call, job.inputs)
-        error = self._error(self._part(results))
-        bound = self._bound if is_ours(name) else max(self._bound, _BASELINE_TOLERANCE)
-        if error > bound:
-            detail = f"error {error:.2g}, allowed {bound:.2g}"
-            return Measurement(
-                name, "wrong", detail, error=error if error < math.inf else None
-            ), None
-        kernel = kernel or getattr(call, "detail", "")
-        return Measurement(name, "ok", kernel, work, error, extra_bytes), call
-
-
-def _with_extra_memory(call: Call, inputs: Inputs) -> tuple[Inputs, int | None]:
-    if not inputs[0].is_cuda:
-        return tensors_of(call(*inputs)), None
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    results = tensors_of(call(*inputs))
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return results, peak - before - sum(x.nbytes for x in results)
 
 
 def _rounded(samples: list[float]) -> list[float]:

@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from rafters.bench.results import Case, Measurement, SeriesResult
-from rafters.bench.workload import CEILINGS, OURS, is_baseline, short_name
+from rafters.bench.workload import CEILINGS, OURS, READ_CEILINGS, is_baseline, short_name
 
 WARM_NOTE = "* The data stays in cache from call to call."
 
@@ -74,7 +74,7 @@ def overview(series: SeriesResult) -> Table:
                     *[_number(case.speedup(ours), ".2f", "x")] * bool(baselines),
                 ]
             )
-    measure = "Of copy rate" if series.has_ceiling else series.unit
+    measure = _ceiling_header([series]) if series.has_ceiling else series.unit
     header = ["Workload", "Kernel", OURS, *baselines, measure, *["Speedup"] * bool(baselines)]
     return Table(series.title, header, rows, text_columns=2)
 
@@ -94,7 +94,7 @@ def headline(chosen: list[SeriesResult]) -> Table:
         for case in series.cases
         if (ours := case.of(OURS)) and (best := case.best_baseline)
     ]
-    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", "Of copy rate"]
+    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", _ceiling_header(chosen)]
     return Table("", header, rows, text_columns=2)
 
 
@@ -135,6 +135,11 @@ def remarks(series: SeriesResult) -> list[str]:
             elif m.is_fault or (m.status == "refused" and m.implementation == OURS):
                 lines.append(f"{case.label}: {m.implementation} {m.status}: {m.detail}")
     return list(dict.fromkeys(lines))
+
+
+def _ceiling_header(chosen: list[SeriesResult]) -> str:
+    only_reads = all(READ_CEILINGS[0] in series.implementations for series in chosen)
+    return "Of read rate" if only_reads else "Of copy rate"
 
 
 def _label(case: Case) -> str:

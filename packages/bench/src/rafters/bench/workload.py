@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 OURS = "rafters"
 """The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
-CEILINGS = ("copy", "copy kernel")
+COPY_CEILINGS = ("copy", "copy kernel")
+READ_CEILINGS = ("read", "read kernel")
+CEILINGS = (*COPY_CEILINGS, *READ_CEILINGS)
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Unit = Literal["GB/s", "TFLOP/s"]

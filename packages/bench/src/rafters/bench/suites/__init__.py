@@ -5,9 +5,14 @@ from dataclasses import replace
 
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.softmax import series as softmax
+from rafters.bench.suites.topk import series as topk
 from rafters.bench.workload import Series
 
-SUITES: dict[str, tuple[Series, ...]] = {"softmax": softmax.SERIES, "attention": attention.SERIES}
+SUITES: dict[str, tuple[Series, ...]] = {
+    "softmax": softmax.SERIES,
+    "attention": attention.SERIES,
+    "topk": topk.SERIES,
+}
 
 _SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex")
 

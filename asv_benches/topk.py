@@ -1,0 +1,38 @@
+"""The top-k suite."""
+
+from .tracking import Cases, Tracked
+
+
+class Indexer(Tracked, suite="topk", series="indexer"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Variants(Tracked, suite="topk", series="variants"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Small(Tracked, suite="topk", series="small"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Values(Tracked, suite="topk", series="values"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Hard(Tracked, suite="topk", series="hard"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Kernels(Tracked, suite="topk", series="kernels"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Cpu(Tracked, suite="topk", series="cpu"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

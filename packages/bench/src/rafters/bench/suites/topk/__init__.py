@@ -1,0 +1,3 @@
+"""The top-k suite."""
+
+PACKAGE = "rafters.selection"
