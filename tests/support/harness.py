@@ -1,9 +1,11 @@
 """What the tests of all packages share."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,18 @@ def assert_accurate(result, oracle, torch_result, *, gradient=False):
 def poison_next(like, dtype=None):
     """Leaves NaN where the GPU's caching allocator will put the next tensor of this size."""
     torch.full(like.shape, torch.nan, dtype=dtype or like.dtype, device=like.device)
+
+
+def resource_usage(cubin):
+    """The registers (REG) and the spilled bytes (STACK) of a kernel's thread."""
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        report = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
 
 
 def child_environment(**changes):

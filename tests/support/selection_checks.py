@@ -9,8 +9,11 @@ from rafters.core import backends
 from rafters.selection import topk, topk_indices
 
 WARP_WIDTH = 512
+RESIDENT_WIDTH = (
+    2**19 if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0) else 2**15
+)
 KERNELS = [name for name in backends("topk") if name != "torch"]
-LONG_ROWS = [name for name in KERNELS if name != "cuda.warp"]
+ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
 
 
 def each(names):
@@ -22,7 +25,9 @@ each_kernel, each_backend = each(KERNELS), each([*KERNELS, "torch"])
 
 def width_for(backend, width):
     """The width, cut down to what the backend takes."""
-    return min(width, WARP_WIDTH - 3) if backend == "cuda.warp" else width
+    return min(
+        width, {"cuda.warp": WARP_WIDTH - 3, "cuda.resident": RESIDENT_WIDTH}.get(backend, width)
+    )
 
 
 def bits(x):
@@ -55,6 +60,8 @@ def hard_rows(width, dtype):
         rows.append(drawn_from(values, (1, width), dtype))
     rows += [drawn_from([nan] * 99 + [inf], (1, width), dtype), any_bits((1, width), dtype)]
     rows += [rows[0].round(), rows[0].sort().values, rows[0] * 1e4 ** rows[1]]
+    limits = torch.finfo(dtype)
+    rows += [rows[0] * (limits.max / 4), rows[0] * limits.tiny, rows[5].clamp(min=-1e4)]
     rows = torch.cat(rows)
     return torch.cat([rows, -rows])
 

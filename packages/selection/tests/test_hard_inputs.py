@@ -5,7 +5,7 @@ import torch
 
 from harness import DEVICE
 from rafters.selection import topk, topk_indices
-from selection_checks import LONG_ROWS, WARP_WIDTH, each, each_backend, each_kernel, width_for
+from selection_checks import ANY_WIDTH, WARP_WIDTH, each, each_backend, each_kernel, width_for
 
 INF, NAN = torch.inf, torch.nan
 
@@ -18,11 +18,12 @@ def columns(scores, k, backend, **bounds):
     return sorted(found[:used]) + found[used:]
 
 
-@each([*LONG_ROWS, "torch"])
+@each([*ANY_WIDTH, "cuda.resident", "torch"])
 def test_scores_that_share_their_leading_bits(backend):
-    consecutive = (torch.arange(131_072, dtype=torch.int32) + 0x3F800000).view(torch.float32)
-    assert columns(consecutive, 2048, backend) == list(range(131_072 - 2048, 131_072))
-    x = torch.rand(1056 if DEVICE == "cuda" else 1, 131_072, device=DEVICE)
+    width = width_for(backend, 131_072)
+    consecutive = (torch.arange(width, dtype=torch.int32) + 0x3F800000).view(torch.float32)
+    assert columns(consecutive, 2048, backend) == list(range(width - 2048, width))
+    x = torch.rand(1056 if DEVICE == "cuda" else 1, width, device=DEVICE)
     chosen = x.gather(1, topk_indices(x, 2048, backend=backend).long())
     assert torch.equal(chosen.sort(descending=True).values, x.topk(2048).values)
 

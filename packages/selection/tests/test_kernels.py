@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from harness import DEVICE, DTYPES
 from rafters.selection import topk, topk_indices
 from selection_checks import (
-    LONG_ROWS,
+    ANY_WIDTH,
     assert_same_rows,
     check_indices,
     check_topk,
@@ -57,6 +57,7 @@ SHAPES = [
     (20_000, 3000),
     (151_936, 50),
     (131_072, 8192),
+    (2**19, 100),  # all the registers of the largest cluster
     (2**21 + 5, 2048),  # the sample is so thin that too many pass
 ]
 
@@ -73,13 +74,23 @@ def test_shapes(backend, width, k):
 
 
 @pytest.mark.gpu
-@each(["cuda.cluster", "cuda.stream"])
+@each(["cuda.resident", "cuda.cluster", "cuda.stream"])
 @pytest.mark.parametrize("rows", [1, 5, 12, 30, 64, 130, 260, 700])  # each takes its own tile
 def test_row_counts(backend, rows):
-    x = hard_rows(131_072, torch.float32)
+    x = hard_rows(width_for(backend, 131_072), torch.float32)
     for part in x.repeat(rows // len(x) + 1, 1).split(rows)[: len(x)]:
         check_indices(part, 2048, backend)
         check_topk(part, 50, backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("width", [700, 1024, 2047, 4099, 6000, 8192, 12_345, 32_768])
+def test_many_rows_of_middle_width(dtype, width):
+    x = torch.cat([hard_rows(width, dtype) for _ in range(10)])
+    for backend in ("cuda.resident", "cuda.stream"):
+        check_indices(x, width // 4, backend)
+        check_topk(x, 30, backend, largest=dtype == torch.float32)
 
 
 @each_backend
@@ -204,7 +215,7 @@ def test_more_rows_than_a_grid_axis_holds(backend):
 @pytest.mark.large
 @each_kernel
 def test_more_than_2_to_the_32_scores(backend):
-    width = 512 if backend == "cuda.warp" else 2**17
+    width = 512 if backend == "cuda.warp" else width_for(backend, 2**17)
     x = torch.zeros(2**32 // width + 2, width, dtype=torch.float16, device=DEVICE)
     x[-2:].normal_()
     for view, dim in ((x, 1), (x.view(width, -1)[:, -2:], 0)):
@@ -216,7 +227,7 @@ def test_more_than_2_to_the_32_scores(backend):
 
 @pytest.mark.gpu
 @pytest.mark.large
-@each(LONG_ROWS)
+@each(ANY_WIDTH)
 def test_the_widest_row(backend):
     """Only Triton counts columns past 2^31."""
     width = 2**31 + (9 if backend == "triton.radix" else -1)

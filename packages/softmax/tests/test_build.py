@@ -1,16 +1,12 @@
 """Every kernel compiles for each GPU, and only when it must. Only the last test needs one."""
 
-import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
-from harness import A100, H100, run_python
+from harness import A100, H100, resource_usage, run_python
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -24,17 +20,6 @@ def problem(gpu, shape, dtype, *, backward=False, dim=1, scale=1.0, result=None,
     return replace(describe(inputs, dim, scale, result or dtype, log=log), gpu=gpu)
 
 
-def usage(cubin):
-    import triton
-
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        report = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
-
-
 def compile_all(gpu):
     """Prints the name of each kernel once it has compiled. Triton must not be interpreting."""
     for table, backward in ((dispatch.FORWARD, False), (dispatch.BACKWARD, True)):
@@ -45,7 +30,7 @@ def compile_all(gpu):
         ]
         for row in table[:-1]:
             served = [p for p in problems if not refusal(row, p)]
-            sizes = [usage(row.plan(p).launches[0].cubin())["REG"] for p in served]
+            sizes = [resource_usage(row.plan(p).launches[0].cubin())["REG"] for p in served]
             if len(sizes) == len(problems) and min(sizes) > 0:
                 print(row.name)
 
@@ -77,7 +62,7 @@ def test_the_choice_of_auto_spills_no_register(gpu, shape, name):
             chosen = problem(gpu, shape, dtype, backward=backward)
             row = choose(table, "auto", chosen)
             assert backward or dtype != F32 or row.name == name
-            assert usage(row.plan(chosen).launches[-1].cubin())["STACK"] == 0
+            assert resource_usage(row.plan(chosen).launches[-1].cubin())["STACK"] == 0
 
 
 FIRST_CALL = """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rafters.core.backend import Backend
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.plan import Plan, TorchPlan
-from rafters.selection.cuda import cluster, stream, warp
+from rafters.selection.cuda import cluster, resident, stream, warp
 from rafters.selection.problem import Order, Problem
 
 _MOST_RANKED = 16_384  # Triton sorts its winners by comparing all pairs
@@ -47,6 +47,7 @@ def _triton(problem: Problem) -> Plan:
 
 TABLE = (
     _kernel("cuda.warp", warp.plan, warp.refusal, warp.is_fastest),
+    _kernel("cuda.resident", resident.plan, resident.refusal, resident.is_fastest),
     _kernel("cuda.cluster", cluster.plan, cluster.refusal, cluster.is_fastest),
     _kernel("cuda.stream", stream.plan, stream.refusal),
     _kernel(

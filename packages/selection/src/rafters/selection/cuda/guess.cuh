@@ -1,7 +1,7 @@
 // A cut that a little more than k scores of a row will pass, from a sample of it. A bad guess costs
 // time and never the result.
 //
-// The sample is runs of 32 scores, each at a random place in its stretch of the row. It ranks only
+// The sample is runs of scores, each at a random place in its stretch of the row. It ranks only
 // the better of each two neighbours. That halves the work, and it doubles the margin just where the
 // sample says least: in rows whose neighbours are alike.
 //
@@ -11,10 +11,10 @@
 #include "cut.cuh"
 #include "reader.cuh"
 
-constexpr u32 RUN = 32;
+constexpr u32 RUN = ONE_WAVE ? 32 : 64;  // short runs mislead less, and long ones suit DRAM
 constexpr u32 MAX_RUNS = SAMPLES * THREADS * 4 / RUN;
 constexpr u32 MIN_RUNS = 16;
-constexpr u32 SPARSEST = XSPARSE;  // one run in this many, unless that makes fewer than MIN_RUNS
+constexpr u32 SPARSEST = 16;  // one run in this many, unless that makes fewer than MIN_RUNS
 constexpr u32 UNSAMPLED = 1024;  // the longest row that is cheaper to take whole
 constexpr u64 NO_CUT = u64(TOP) << 32 | ~0u;
 
@@ -31,7 +31,7 @@ __device__ inline u64 guess_cut(Team& team, const Arguments& args, const Body& b
   const u32 runs = all_runs / stretch, count = runs * RUN / 2;
 
   const float share = __fdividef(args.k, body.length), expected = count * share * (2 - share);
-  const u32 rank = u32(expected + 0.1f * XZ * expected * rsqrtf(expected) + XC) << 2 * attempt;
+  const u32 rank = u32(expected + 3 * expected * rsqrtf(expected) + 16) << 2 * attempt;
   if (rank >= count) return NO_CUT;
 
   Pack<Score, PACK == 1 ? 1 : 4> samples[SAMPLES][PACK == 1 ? 4 : 1] = {};

@@ -10,6 +10,8 @@
 
 #include "keys.cuh"
 
+constexpr int PACK = STRIDE == 1 ? 16 / sizeof(Score) : 1;  // scores in a load
+
 enum { ANY_ORDER, BY_COLUMN, BY_SCORE };
 enum { SCORES, STARTS, ENDS, PAGES, RESULTS, TENSORS };
 
@@ -59,6 +61,11 @@ struct Row {
 
   __device__ const Score* score(u32 column) const {
     return tensors.scores + offset(SCORES) + column * score_stride(args);
+  }
+
+  // The columns of the window before its first aligned pack.
+  __device__ u32 unaligned_head() const {
+    return min(u32(-u64(score(begin)) / sizeof(Score) % PACK), length());
   }
 
   // Without a decodable `key`, the value is read again.

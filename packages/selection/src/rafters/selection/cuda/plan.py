@@ -4,10 +4,14 @@ import struct
 from pathlib import Path
 
 from rafters.core.compiler import Program, Setting
-from rafters.core.device import Gpu
+from rafters.core.device import MAX_BLOCKS, Gpu
+from rafters.core.integers import previous_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.plan import ChainPlan, Step
 from rafters.selection.problem import INT32_LIMIT, STRIDED, Problem
+
+MAX_THREADS, MAX_CLUSTER = 1024, 16
+_MAX_GROUP = 8
 
 
 def gpu(problem: Problem) -> Gpu:
@@ -20,6 +24,28 @@ def width_refusal(problem: Problem, most: int = INT32_LIMIT - 1) -> str | None:
     if problem.width > most:
         return f"it takes rows of up to {most} scores, not {problem.width}"
     return None
+
+
+def memory_refusal(problem: Problem, shared_bytes: int) -> str | None:
+    if shared_bytes > gpu(problem).shared_bytes_per_block:
+        return f"the candidates for k={problem.k} do not fit in this GPU's shared memory"
+    return None
+
+
+def cluster_refusal(problem: Problem) -> str | None:
+    if not gpu(problem).is_hopper:
+        return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
+    if problem.rows > MAX_BLOCKS // MAX_CLUSTER:
+        return f"it takes up to {MAX_BLOCKS // MAX_CLUSTER} rows, not {problem.rows}"
+    return None
+
+
+def interleaved_rows(problem: Problem) -> int:
+    """How many neighbouring rows are best read together, because they share sectors."""
+    scores = problem.scores
+    if scores.column_stride == 1 or scores.batch_strides[0] != 1:
+        return 1
+    return previous_power_of_two(min(problem.batch_sizes[0], _MAX_GROUP))
 
 
 def single_launch(

@@ -3,18 +3,16 @@
 // between the rows, so that interleaved rows share their cache lines.
 //
 // Settings:
-//   ITEMS     scores that a lane holds at once, up to 32
 //   CLUSTER   blocks that share a row
 #pragma once
 #include "layout.cuh"
 #include "team.cuh"
 
-constexpr int PACK = STRIDE == 1 ? 16 / sizeof(Score) : 1;
+constexpr int ITEMS = 32;  // scores that a lane holds at once
 constexpr int LOADS = ITEMS / PACK;
 constexpr int LANES = WARP / GROUP;  // of a warp, on one row
 constexpr u32 TILE = LANES * ITEMS;
 constexpr u32 TURN = TILE * WARPS * GROUP * CLUSTER;
-constexpr u32 ALL_ITEMS = ~0u >> (32 - ITEMS);
 constexpr bool IN_PAIRS = PACK == 8 && (is_same<Score, f16> || __CUDA_ARCH__ >= 900);
 
 // A lane's items are the bits of a mask. Compared in pairs, the odd ones fill its upper half.
@@ -30,7 +28,7 @@ struct Body {
 
   __device__ explicit Body(const Row& row) {
     const u32 window = row.is_taken_whole() ? 0 : row.length();
-    const u32 head = min(u32(-u64(row.score(row.begin)) / sizeof(Score) % PACK), window);
+    const u32 head = min(row.unaligned_head(), window);
     begin = row.begin + head;
     length = (window - head) / PACK * PACK;
     scores = row.score(begin);
@@ -76,7 +74,9 @@ class Reader {
     if (at + TILE <= body.length) {
       present = bits_of_items(ITEMS);
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i) packs[i] = stream_load(source + i * LANES * PACK * stride);
+      for (int i = 0; i < LOADS; ++i) {
+        packs[i] = load_pack<PACK>(source + i * LANES * PACK * stride);
+      }
     } else {
       const u32 loads = (max(body.length, first) - first + LANES * PACK - 1) / (LANES * PACK);
       present = bits_of_items(loads * PACK);
@@ -84,24 +84,6 @@ class Reader {
       for (int i = 0; i < LOADS; ++i) {
         packs[i] = i < loads ? load<PACK>(source + i * LANES * PACK * stride) : Pack<Score, PACK>{};
       }
-    }
-#if 1
-    if constexpr (AHEAD > 0 && STRIDE == 1) {
-      const u32 ahead = at + AHEAD * TURN + lane_index() * (128 / sizeof(Score));
-      if (lane_index() < TILE * sizeof(Score) / 128 && ahead < body.length) asm volatile("prefetch.global.L2 [%0];" ::"l"(body.scores + ahead));
-    }
-#endif
-  }
-
-  __device__ static Pack<Score, PACK> stream_load(const Score* source) {
-    if constexpr (HINT == 0 || PACK == 1) return load<PACK>(source);
-    else {
-      Pack<Score, PACK> p; u32* w = p.words;
-      if constexpr (HINT == 1) asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source));
-      if constexpr (HINT == 2) asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source));
-      if constexpr (HINT == 3) { u64 pol; asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(pol));
-        asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source), "l"(pol)); }
-      return p;
     }
   }
 
@@ -125,6 +107,16 @@ class Reader {
   u32 at;  // where its tile begins in the body
   Pack<Score, PACK> packs[LOADS];
   u32 present;
+
+  // The stream leaves L2 first, so that the sampled lines are still there when it comes to them.
+  template <int N>
+  __device__ static Pack<Score, N> load_pack(const Score* source) {
+    if constexpr (N == 1) {
+      return load<1>(source);
+    } else {
+      return load_evicting_first(source);
+    }
+  }
 
   __device__ static bool any_lane(bool x) { return GROUP == 1 ? x : __any_sync(ALL_LANES, x); }
   __device__ static u32 lane_offset() { return lane_index() / GROUP * PACK; }
@@ -182,12 +174,12 @@ class Reader {
     // Where all pass, runs of ITEMS slots would put every lane on one bank.
     const bool is_dense = total == TILE;
     const u32 step = 8 * (is_dense ? LANES : 1);
-    u32 slot = shared_address(team.entries() + base + (is_dense ? lane_index() / GROUP : through - own));
+    const u32 before = is_dense ? lane_index() / GROUP : through - own;
+    u32 slot = shared_address(team.entries() + base + before);
     // Registers cannot be indexed, so the scores take a step for each item, wanted or not.
 #pragma unroll
     for (int bit = 0; bit < 32; ++bit) {
       const int item = item_of_bit(bit);
-      if (item >= ITEMS) continue;
       if (mask >> bit & 1) {
         store_shared(slot + 4, packs[item / PACK].element(item % PACK).words[0]);
         slot += step;

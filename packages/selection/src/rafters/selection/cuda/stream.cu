@@ -2,9 +2,12 @@
 // Those go to shared memory, where the best k are selected. If they fill `capacity`, only the best
 // k stay and the cut tightens. If fewer than k pass, the row is read again with a looser guess.
 // A row belongs to a block, or to a cluster whose first block selects. Bound by memory.
+//
+// Settings:
+//   ONE_WAVE    each block has an SM to itself, so the slowest row's latency is the time
+//   REGISTERS   of a thread
 #include <rafters/warp.cuh>
 
-#define TICK(i) if constexpr (TICKS) { if (threadIdx.x == 0 && blockIdx.x % CLUSTER == 0) reinterpret_cast<u32*>(row.tensors.values)[blockIdx.x / CLUSTER * 16 + i] = clock(); }
 #include "guess.cuh"
 #include "sort.cuh"
 #if __CUDA_ARCH__ >= 900
@@ -16,10 +19,9 @@ __device__ u32 find_candidates(Team& team, const Row& row, Reader& reader, int a
   const Arguments& args = row.args;
   const Body body(row);
   const Edges edges(row, body);
-  if constexpr (EARLY) reader.fetch();
+  if constexpr (ONE_WAVE) reader.fetch();
   const u64 guess = guess_cut(team, args, body, attempt);
-  if constexpr (!EARLY) reader.fetch();
-  TICK(1);
+  if constexpr (!ONE_WAVE) reader.fetch();
   team.sync();
   edges.seed(team, guess);
   if (team.thread() == 0) team.cut = guess;
@@ -37,7 +39,6 @@ __device__ u32 find_candidates(Team& team, const Row& row, Reader& reader, int a
 __device__ void write_best(Team& team, const Row& row, u32 count) {
   const u32 k = row.args.k, last_column = row.args.width - 1;
   const u64 cut = cut_candidates(team, count, k, last_column);
-  TICK(5);
   const auto write = [&](u32 slot, u64 entry) { row.write(slot, column_of(entry), key_of(entry)); };
   if constexpr (ORDER == ANY_ORDER) {
     collect<false>(team, count, cut, write);
@@ -51,7 +52,6 @@ __device__ void write_best(Team& team, const Row& row, u32 count) {
     rank_all(team, k, own, ORDER == BY_COLUMN ? TOP : last_column,
              [&](u32 slot, u64 entry) { write(slot, sortable(entry)); });
   }
-  TICK(6);
 }
 
 template <class Merger>
@@ -62,22 +62,18 @@ __device__ void select_in_cluster(Team& team, const Row& row, Reader& reader) {
   u32 total;
   for (int attempt = 0;; ++attempt) {
     const u32 own = find_candidates(team, row, reader, attempt);
-    TICK(2);
     total = merger.total(own, attempt);
     if (total >= args.k) break;
     cluster_arrive();
     reader.rewind();
   }
-  TICK(3);
   const u32 count = merger.deliver(team, total, args.k, args.capacity, args.width - 1);
-  TICK(4);
   if (merger.block() == 0) write_best(team, row, count);
 }
 
 __device__ void select_in_block(Team& team, const Row& row, Reader& reader) {
   for (int attempt = 0;; ++attempt) {
     const u32 count = find_candidates(team, row, reader, attempt);
-    TICK(2);
     const bool is_short = count < row.args.k && !row.is_taken_whole() && row.exists();
     if (!__syncthreads_or(is_short)) {
       if (count >= row.args.k) write_best(team, row, count);
@@ -87,20 +83,20 @@ __device__ void select_in_block(Team& team, const Row& row, Reader& reader) {
   }
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void topk_stream(const __grid_constant__ Tensors tensors,
-                                                             const __grid_constant__ Arguments args) {
+extern "C" __global__ __maxnreg__(REGISTERS) void topk_stream(
+    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
   Team& team = Team::number(Team::index(), args.capacity);
   team.bins[team.thread()] = {};
   await_previous_kernel();
 
   const u32 first_row = blockIdx.x / CLUSTER * GROUP;
   const Row row(tensors, args, first_row + team.index());
-  TICK(0);
   if (row.is_taken_whole()) {
     row.write_whole(blockIdx.x % CLUSTER * THREADS + team.thread(), CLUSTER * THREADS);
     if constexpr (GROUP == 1) return;
   }
-  Reader reader(args, Body(GROUP == 1 ? row : Row(tensors, args, first_row + lane_index() % GROUP)));
+  const u32 lanes_row = first_row + lane_index() % GROUP;
+  Reader reader(args, Body(GROUP == 1 ? row : Row(tensors, args, lanes_row)));
 #if __CUDA_ARCH__ >= 900
   if constexpr (CLUSTER > 1) return select_in_cluster<Merger>(team, row, reader);
 #endif

@@ -5,38 +5,41 @@ from dataclasses import dataclass, replace
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, clamp, previous_power_of_two, round_up
 from rafters.core.plan import ChainPlan
-from rafters.selection.cuda.plan import gpu, single_launch, width_refusal
+from rafters.selection.cuda.plan import (
+    MAX_THREADS,
+    gpu,
+    interleaved_rows,
+    memory_refusal,
+    single_launch,
+    width_refusal,
+)
 from rafters.selection.problem import Problem
 
-MAX_THREADS = 1024
 _STATIC_SHARED_BYTES = 256  # merge.cuh's
-_MAX_GROUP = 8
+_ITEMS = 32  # reader.cuh's
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The settings of stream.cu's headers."""
+    """The settings of stream.cu and its headers."""
 
     threads: int
-    samples: int
-    items: int = 32
+    registers: int = 64
+    spare: int = 2368
+    """The room for candidates beyond k, unless k itself is more. Any more would shrink the L1 of
+    four blocks with k = 2048, and with it the loads in flight."""
+    one_wave: bool = False
     group: int = 1
     cluster: int = 1
-    registers: int = 64
-    early: bool = False
-    spare: int = 2048
-    """The room for candidates beyond k, unless k itself is more."""
-    ahead: int = 0
-    hint: int = 0
-    xz: int = 30
-    xc: int = 16
-    xsparse: int = 16
-    ticks: bool = False
+
+    @property
+    def samples(self) -> int:
+        return 4 if self.threads <= 256 else 2
 
     def capacity(self, problem: Problem) -> int:
         """Holds a sample, k and a warp's tile, or k twice for sorting; or else the whole row."""
         k, sample = problem.winners, 2 * self.samples * self.threads
-        wanted = max(sample, k + max(self.spare, WARP // self.group * self.items))
+        wanted = max(sample, k + max(self.spare, WARP * _ITEMS))
         return round_up(max(min(wanted, problem.width), 2 * k), 2)
 
     def shared_bytes(self, problem: Problem) -> int:
@@ -44,39 +47,40 @@ class Tile:
         team = 16 * self.threads + 8 * min(self.threads, 128) + 12 * WARP + 48
         return self.group * (team + 8 * self.capacity(problem))
 
-    def fits(self, problem: Problem) -> bool:
-        room = gpu(problem).shared_bytes_per_block - _STATIC_SHARED_BYTES
-        return self.shared_bytes(problem) <= room
+    def refusal(self, problem: Problem) -> str | None:
+        shared_bytes = _STATIC_SHARED_BYTES + self.shared_bytes(problem)
+        return memory_refusal(problem, shared_bytes) or width_refusal(problem)
 
 
-def tile_refusal(problem: Problem, tile: Tile) -> str | None:
-    if not tile.fits(problem):
-        return f"the candidates for k={problem.k} do not fit in this GPU's shared memory"
-    return width_refusal(problem)
+WHOLE_SM = Tile(512, registers=128, spare=6144, one_wave=True)
 
 
 def refusal(problem: Problem) -> str | None:
-    return tile_refusal(problem, choose_tile(problem))
+    return choose_tile(problem).refusal(problem)
 
 
 def choose_tile(problem: Problem) -> Tile:
-    threads = clamp(previous_power_of_two(problem.width // 32), 64, 256)
-    tile = Tile(threads, samples=4)
-    group = _interleaved_rows(problem)
+    rows, sms = problem.rows, gpu(problem).sm_count
+    most = clamp(previous_power_of_two(problem.width // _ITEMS), 64, MAX_THREADS)
+    group = previous_power_of_two(min(interleaved_rows(problem), 4 * rows // sms))
     while group > 1:
-        grouped = replace(tile, group=group, threads=min(threads, MAX_THREADS // group))
-        if grouped.fits(problem):
-            return grouped
+        tile = Tile(min(most, 256, MAX_THREADS // group), group=group)
+        if not tile.refusal(problem):
+            return tile
         group //= 2
+    if rows <= sms and most >= WHOLE_SM.threads and not WHOLE_SM.refusal(problem):
+        return WHOLE_SM
+    tile = Tile(min(most, _threads(problem)))
+    if problem.scores.dtype.itemsize == 2 and problem.scores.column_stride == 1 and rows > 4 * sms:
+        return replace(tile, registers=48, spare=2048)  # bound by instructions: a fifth block helps
     return tile
 
 
-def _interleaved_rows(problem: Problem) -> int:
-    """How many neighbouring rows to read together, because they share sectors."""
-    scores = problem.scores
-    if scores.column_stride == 1 or scores.batch_strides[0] != 1:
-        return 1
-    return previous_power_of_two(min(problem.batch_sizes[0], _MAX_GROUP))
+def _threads(problem: Problem) -> int:
+    """Small blocks overlap one row's selection with more rows' reading, if enough of them fit."""
+    to_fill_sms = MAX_THREADS * gpu(problem).sm_count // problem.rows
+    least = 128 if problem.winners <= 256 and problem.width <= 2**18 else 256
+    return previous_power_of_two(max(min(to_fill_sms, 512), problem.winners // 8, least))
 
 
 def plan(problem: Problem, tile: Tile | None = None) -> ChainPlan:
@@ -89,17 +93,10 @@ def plan(problem: Problem, tile: Tile | None = None) -> ChainPlan:
             "STRIDE": stride if stride in (1, tile.group) else 0,
             "THREADS": tile.threads,
             "SAMPLES": tile.samples,
-            "ITEMS": tile.items,
             "GROUP": tile.group,
             "CLUSTER": tile.cluster,
             "REGISTERS": tile.registers,
-            "EARLY": tile.early,
-            "AHEAD": tile.ahead,
-            "HINT": tile.hint,
-            "XZ": tile.xz,
-            "XC": tile.xc,
-            "XSPARSE": tile.xsparse,
-            "TICKS": tile.ticks,
+            "ONE_WAVE": tile.one_wave,
         },
         blocks=ceil_div(problem.rows, tile.group) * tile.cluster,
         threads=tile.threads * tile.group,

@@ -11,7 +11,7 @@
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int BINS = 4 * THREADS;
-constexpr int FEW = THREADS < 128 ? THREADS : 128;  // entries that are ranked by comparing all pairs
+constexpr int FEW = THREADS < 128 ? THREADS : 128;  // entries ranked by comparing all pairs
 constexpr int BATCH = 4;                            // entries that a thread reads at once
 
 // The lowest and the highest of some keys.

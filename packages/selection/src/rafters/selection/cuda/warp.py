@@ -4,10 +4,10 @@ from rafters.core.device import WARP
 from rafters.core.integers import ceil_div
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda.plan import single_launch, width_refusal
-from rafters.selection.problem import Problem
+from rafters.selection.problem import Order, Problem
 
 _ITEMS = (1, 2, 4, 6, 8, 12, 16)  # a lane compares all pairs of its scores
-_WARPS = 8
+_WARPS = 4
 
 
 def refusal(problem: Problem) -> str | None:
@@ -16,15 +16,15 @@ def refusal(problem: Problem) -> str | None:
 
 def is_fastest(problem: Problem) -> bool:
     """It takes a step for each winner."""
-    return problem.winners <= 64
+    return problem.winners <= (32 if problem.order == Order.ANY else 128)
 
 
-def plan(problem: Problem, warps: int = _WARPS) -> ChainPlan:
+def plan(problem: Problem) -> ChainPlan:
     items = next(n for n in _ITEMS if problem.width <= WARP * n)
     return single_launch(
         problem,
         "warp",
-        {"ITEMS": items, "WARPS": warps},
-        blocks=ceil_div(problem.rows, warps),
-        threads=WARP * warps,
+        {"ITEMS": items, "WARPS": _WARPS},
+        blocks=ceil_div(problem.rows, _WARPS),
+        threads=WARP * _WARPS,
     )

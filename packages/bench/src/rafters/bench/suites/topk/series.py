@@ -4,7 +4,7 @@ from rafters.bench.workload import ITEM_BYTES, OURS, READ_CEILINGS, Series, Work
 
 _ALL = (OURS, "torch", "sgl_kernel", "sglang paged", "sglang ragged", *READ_CEILINGS)
 _TORCH = (OURS, "torch", *READ_CEILINGS)
-_KERNELS = ("triton.radix", "cuda.warp", "cuda.cluster", "cuda.stream")
+_KERNELS = ("triton.radix", "cuda.warp", "cuda.resident", "cuda.cluster", "cuda.stream")
 _HARD = ("uniform", "clustered", "ascending", "equal", "masked", "correlated")
 
 

@@ -35,7 +35,7 @@ __device__ inline void release_next_kernel() {
 #endif
 }
 
-// `source` is aligned to the pack's size. On Hopper, streaming and no-allocate hints only slow it.
+// `source` is aligned to the pack's size. On Hopper, streaming and no-allocate hints slow a copy.
 template <int N, class T>
 __device__ Pack<T, N> load(const T* source) {
   Pack<T, N> pack;
@@ -51,6 +51,17 @@ __device__ Pack<T, N> load(const T* source) {
   } else {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(source));
   }
+  return pack;
+}
+
+// 16 aligned bytes that the caches drop before others.
+template <class T>
+__device__ Pack<T, 16 / sizeof(T)> load_evicting_first(const T* source) {
+  Pack<T, 16 / sizeof(T)> pack;
+  u32* w = pack.words;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(source));
   return pack;
 }
 
