@@ -65,6 +65,18 @@ def test_the_choice_of_auto_spills_no_register(problem, name):
     assert resource_usage(row.plan(problem).steps[0].launch.cubin())["STACK"] == 0
 
 
+@pytest.mark.parametrize(
+    ("problem", "name"),
+    [
+        (indices(H100, (1024, 2**17), 2**15), "cuda.resident"),
+        (indices(H100, (1024, 2**20), 2**15), "triton.radix"),
+        (values(H100, (1024, 2**17), 2**14), "torch"),
+    ],
+)
+def test_the_choice_of_auto_for_a_huge_k(problem, name):
+    assert choose(TABLE, "auto", problem).name == name
+
+
 def up_to(power):
     return st.integers(0, power).flatmap(lambda p: st.integers(2**p // 2 + 1, 2**p))
 

@@ -87,7 +87,7 @@ def test_row_counts(backend, rows):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("width", [700, 1024, 2047, 4099, 6000, 8192, 12_345, 32_768])
 def test_many_rows_of_middle_width(dtype, width):
-    x = torch.cat([hard_rows(width, dtype) for _ in range(10)])
+    x = torch.cat([hard_rows(width, dtype) for _ in range(14)])
     for backend in ("cuda.resident", "cuda.stream"):
         check_indices(x, width // 4, backend)
         check_topk(x, 30, backend, largest=dtype == torch.float32)
@@ -195,14 +195,29 @@ def test_any_k(k):
 @each(["cuda.cluster", "cuda.stream"])
 @pytest.mark.parametrize("groups", [1, 4])
 def test_a_sample_that_misleads(backend, groups):
-    """A few runs of 32 hold all high scores. In some rows the sample hits many and cuts too high;
+    """A few runs of 64 hold all high scores. In some rows the sample hits many and cuts too high;
     in others it hits none, and the rising floor fills the candidates again and again."""
     width = 32_768
-    x = torch.linspace(0, 1, width, device=DEVICE).repeat(3000, 1).view(3000, -1, 32)
-    x += (torch.rand(3000, width // 32, 1, device=DEVICE) < 0.02) * (1 + torch.rand_like(x))
+    x = torch.linspace(0, 1, width, device=DEVICE).repeat(3000, 1).view(3000, -1, 64)
+    x += (torch.rand(3000, width // 64, 1, device=DEVICE) < 0.02) * (1 + torch.rand_like(x))
     x = x.view(-1, groups, width).mT.contiguous()
     for k in (700, 2048):
         check_indices(x, k, backend, dim=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [20, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sample_that_meets_only_ties(rows, dtype):
+    """The last winner is in a short stretch, better or worse than the rest, that samples miss."""
+    width, stretch = 8192, 120
+    columns = torch.arange(width, device=DEVICE)
+    first = torch.randint(width - stretch, (rows, 1), device=DEVICE)
+    inside = (columns >= first) & (columns < first + stretch)
+    x = ((1 + torch.rand(rows, width, device=DEVICE)) * inside).to(dtype)
+    for backend in ("cuda.resident", "cuda.stream"):
+        check_indices(x, stretch // 2, backend)
+        check_indices(-x, width - stretch // 2, backend)
 
 
 @pytest.mark.gpu

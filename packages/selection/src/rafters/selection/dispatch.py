@@ -9,8 +9,6 @@ from rafters.core.plan import Plan, TorchPlan
 from rafters.selection.cuda import cluster, resident, stream, warp
 from rafters.selection.problem import Order, Problem
 
-_MOST_RANKED = 16_384  # Triton sorts its winners by comparing all pairs
-
 
 def _kernel(
     name: str,
@@ -50,10 +48,7 @@ TABLE = (
     _kernel("cuda.resident", resident.plan, resident.refusal, resident.is_fastest),
     _kernel("cuda.cluster", cluster.plan, cluster.refusal, cluster.is_fastest),
     _kernel("cuda.stream", stream.plan, stream.refusal),
-    _kernel(
-        "triton.radix",
-        _triton,
-        preferred=lambda p: p.order != Order.BY_SCORE or p.k <= _MOST_RANKED,
-    ),
+    # It sorts by comparing all pairs, which loses to PyTorch at any k that gets this far.
+    _kernel("triton.radix", _triton, preferred=lambda problem: problem.order != Order.BY_SCORE),
     Backend("torch", _torch),
 )

@@ -3,10 +3,6 @@
 #pragma once
 #include "team.cuh"
 
-// The first round gives each binade 128 bins at least, and leaves out the worse entries that do
-// not fit: scores on both sides of zero span 2^31 keys, and the best of them few.
-constexpr int FIRST_SHIFT = 32 + MANTISSA_BITS - 7;
-
 // The bin with the entry of this rank (from 1), or bin BINS if there are fewer. Clears the bins.
 __device__ inline Bin locate(Team& team, u32 rank) {
   team.sync();
@@ -49,20 +45,21 @@ __device__ inline u64 find_cut(Team& team, u32 count, u32 rank, u32 slack, Span 
                                u32 last_column) {
   u64 low = 0, high = NO_ENTRY;  // of the entries in doubt
   u32 size = count;
-  for (int max_shift = FIRST_SHIFT;; max_shift = 64) {
+  while (true) {
     const Span keys = team.merged(own);
     low = max(low, entry_of(keys.low, 0));
     high = min(high, entry_of(keys.high, last_column));
-    const int shift = min(bin_shift(high - low), max_shift);
-    const u64 covered = low + min(high - low, (u64(BINS) << shift) - 1);
+    // The worst key stays out of the bins, so that a mask's value is found at once.
+    const u64 covered = keys.low < keys.high ? entry_of(keys.high, 0) - 1 : high;
+    const int shift = bin_shift(covered - low);
     team.for_each_between(count, low, covered,
                           [&](u64 entry) { atomicAdd(&team.bin((entry - low) >> shift), 1); });
 
     const Bin bin = locate(team, rank);
     rank -= bin.before;
     size = bin.size ? bin.size : size - bin.before;
-    low += u64(bin.index) << shift;
-    if (bin.size) high = low + min(high - low, (1ull << shift) - 1);
+    low = bin.size ? low + (u64(bin.index) << shift) : covered + 1;
+    if (bin.size) high = low + min(covered - low, (1ull << shift) - 1);
     if (size - rank <= slack) return high;
     if (size <= FEW) return rank_few(team, count, low, high, size, rank);
     own = {};
@@ -86,16 +83,18 @@ __device__ inline u64 cut_candidates(Team& team, u32 count, u32 k, u32 last_colu
   return find_cut(team, count, k, 0, own, last_column);
 }
 
-// Calls `take(slot, entry)` for each entry up to the cut just found, with slots from 0 in any
-// order. If IN_PLACE, `take` may overwrite the entry at `slot`.
-template <bool IN_PLACE, class Take>
-__device__ void collect(Team& team, u32 count, u64 cut, Take take) {
+// Calls `take(slot, entry)` for each entry that `wins`, with slots from 0 in any order. It
+// follows a `locate`. If IN_PLACE, `take` may overwrite the entry at `slot`.
+template <bool IN_PLACE, class Wins, class Take>
+__device__ void collect(Team& team, u32 count, Wins wins, Take take) {
   const u32 earlier_lanes = (1u << lane_index()) - 1;
   team.for_batches(count, [&](const u64(&batch)[BATCH], u32) {
     u32 slots[BATCH], total = 0;
+    bool won[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const u32 winners = __ballot_sync(ALL_LANES, batch[i] <= cut);
+      won[i] = wins(batch[i]);
+      const u32 winners = __ballot_sync(ALL_LANES, won[i]);
       slots[i] = total + __popc(winners & earlier_lanes);
       total += __popc(winners);
     }
@@ -105,15 +104,21 @@ __device__ void collect(Team& team, u32 count, u64 cut, Take take) {
     base = __shfl_sync(ALL_LANES, base, 0);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (batch[i] <= cut) take(base + slots[i], batch[i]);
+      if (won[i]) take(base + slots[i], batch[i]);
     }
   });
 }
 
+struct UpTo {
+  u64 cut;
+
+  __device__ bool operator()(u64 entry) const { return entry <= cut; }
+};
+
 // Leaves the best k of `count` candidates at the front, and returns their cut.
 __device__ inline u64 keep_best(Team& team, u32 count, u32 k, u32 last_column) {
   const u64 cut = cut_candidates(team, count, k, last_column);
-  collect<true>(team, count, cut, [&](u32 slot, u64 entry) {
+  collect<true>(team, count, UpTo{cut}, [&](u32 slot, u64 entry) {
     team.entries()[slot] = entry_of(bits_of_level(mirrored(key_of(entry))), column_of(entry));
   });
   return cut;

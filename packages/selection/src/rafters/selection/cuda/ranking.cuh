@@ -50,7 +50,7 @@ class Ranking {
   }
 
  private:
-  static constexpr u32 LANES = CLUSTER == 1 ? 1 : 2 * CLUSTER;  // that rank one entry
+  static constexpr u32 LANES = CLUSTER < 8 ? CLUSTER : 8;  // that rank one entry
   Post post;
   u32 staged;  // sure winners in the lower half, and those to rank in the upper
 
@@ -77,12 +77,8 @@ class Ranking {
           below += (j + step < count.all ? entries[j + step] : NO_ENTRY) < entry;
         }
       }
-      if constexpr (LANES == WARP) {
-        below = __reduce_add_sync(ALL_LANES, below);
-      } else {
 #pragma unroll
-        for (u32 by = 1; by < LANES; by *= 2) below += __shfl_xor_sync(ALL_LANES, below, by);
-      }
+      for (u32 by = 1; by < LANES; by *= 2) below += __shfl_xor_sync(ALL_LANES, below, by);
       if (threadIdx.x % LANES == 0 && i < own) take(below, entry);
     }
   }

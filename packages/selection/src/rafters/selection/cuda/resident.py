@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
 from rafters.core.plan import ChainPlan
+from rafters.selection.cuda import stream
 from rafters.selection.cuda.plan import (
     MAX_CLUSTER,
     MAX_THREADS,
@@ -60,6 +61,8 @@ def is_fastest(problem: Problem) -> bool:
     """It spends more instructions on a score than streaming does, and fewer on a row."""
     if problem.order != Order.ANY and problem.k**2 > _PAIRS * choose_tile(problem).cluster:
         return False
+    if problem.order == Order.ANY and stream.refusal(problem):
+        return True
     is_small = problem.rows * problem.width <= 48 * 1024 * gpu(problem).sm_count
     return is_small or (problem.width <= _THREADS * _MAX_ITEMS and interleaved_rows(problem) <= 4)
 

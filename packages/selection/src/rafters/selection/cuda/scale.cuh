@@ -1,6 +1,6 @@
-// Two ways to deal scores into bins, best first. Scores that are too bad go to bin BINS.
+// Two ways for a census to deal scores into bins, best first. The hopeless go to bin BINS.
 #pragma once
-#include "keys.cuh"
+#include "linear.cuh"
 
 constexpr u32 BINS = 256;
 
@@ -42,32 +42,16 @@ struct KeyScale {
   __device__ u32 edge(u32 bin) const { return high - min(high, (BINS - 1 - bin) << shift); }
 };
 
-// Bins of one width from the score `best` to `worst`. They cost two multiply-adds a score, and do
-// not crowd around zero. A score's key is its bin.
-struct LinearScale {
-  float best, worst, slope, offset;
-
-  __device__ LinearScale(float best, float worst) : best(best), worst(worst) {
-    slope = -__fdividef((BINS - 1.f) / BINS, fabsf(best - worst));
-    offset = LARGEST ? -best * slope : 1 - best * slope;
-  }
-
-  __device__ bool is_usable() const { return slope < 0 && fabsf(offset) - slope <= FLOAT_MAX; }
-
-  // Saturation takes a NaN to 0, with the largest scores. A subnormal number's bits are a count.
-  __device__ u32 operator()(float score) const {
-    const float depth = __saturatef(fmaf(score, slope, offset)), all = __uint_as_float(BINS);
-    return __float_as_uint(LARGEST ? fmaf(depth, all, 0) : fmaf(depth, -all, all));
-  }
+// Linear bins, each of which stands as its scores' key.
+struct ScoreScale : LinearScale<BINS> {
+  using LinearScale::LinearScale;
 
   __device__ static u32 bin(u32 key) { return key; }
   __device__ static Range keys(u32 bin) { return {bin, bin}; }
 
   // The quick keys of a bin's scores, more or less.
   __device__ Range quick_keys(u32 bin) const {
-    const float step = (worst - best) / (BINS - 1);
-    const auto key = [&](float back) { return quick_key(worst - step * fmaxf(back, 0)); };
-    return {bin ? key(BINS - 0.4f - bin) : 0,
-            bin < BINS ? key(BINS - 1.6f - bin) : WORST_QUICK_KEY};
+    const auto key = [&](float at) { return quick_key(Pack<Score, 1>::filled(score(at))[0]); };
+    return {bin ? key(bin - 0.6f) : 0, bin < BINS ? key(bin + 0.6f) : WORST_QUICK_KEY};
   }
 };

@@ -38,14 +38,18 @@ __device__ u32 find_candidates(Team& team, const Row& row, Reader& reader, int a
 
 __device__ void write_best(Team& team, const Row& row, u32 count) {
   const u32 k = row.args.k, last_column = row.args.width - 1;
+  if constexpr (ORDER == ANY_ORDER) {
+    const auto write_column = [&](u32 slot, u32 column) { row.write(slot, column); };
+    if (take_best_quickly(team, count, k, write_column)) return;
+  }
   const u64 cut = cut_candidates(team, count, k, last_column);
   const auto write = [&](u32 slot, u64 entry) { row.write(slot, column_of(entry), key_of(entry)); };
   if constexpr (ORDER == ANY_ORDER) {
-    collect<false>(team, count, cut, write);
+    collect<false>(team, count, UpTo{cut}, write);
   } else {
     const auto sortable = [](u64 entry) { return ORDER == BY_COLUMN ? swapped(entry) : entry; };
     Span own;
-    collect<true>(team, count, cut, [&](u32 slot, u64 entry) {
+    collect<true>(team, count, UpTo{cut}, [&](u32 slot, u64 entry) {
       team.entries()[slot] = sortable(entry);
       own.add(key_of(sortable(entry)));
     });

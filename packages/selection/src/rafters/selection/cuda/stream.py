@@ -71,7 +71,8 @@ def choose_tile(problem: Problem) -> Tile:
     if rows <= sms and most >= WHOLE_SM.threads and not WHOLE_SM.refusal(problem):
         return WHOLE_SM
     tile = Tile(min(most, _threads(problem)))
-    if problem.scores.dtype.itemsize == 2 and problem.scores.column_stride == 1 and rows > 4 * sms:
+    is_packed = problem.scores.dtype.itemsize == 2 and problem.scores.column_stride == 1
+    if is_packed and tile.threads == 256 and rows > 4 * sms:
         return replace(tile, registers=48, spare=2048)  # bound by instructions: a fifth block helps
     return tile
 

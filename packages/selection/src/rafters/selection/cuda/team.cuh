@@ -92,14 +92,19 @@ struct alignas(16) Team {
     }
   }
 
-  // Calls `use(entry)` for those from `low` to `high`.
+  // Calls `use(entry)` for each element of those batches.
   template <class Use>
-  __device__ void for_each_between(u32 count, u64 low, u64 high, Use use) {
+  __device__ void for_each(u32 count, Use use) {
     for_batches(count, [&](const u64(&batch)[BATCH], u32) {
 #pragma unroll
-      for (const u64 entry : batch) {
-        if (low <= entry && entry <= high) use(entry);
-      }
+      for (const u64 entry : batch) use(entry);
+    });
+  }
+
+  template <class Use>
+  __device__ void for_each_between(u32 count, u64 low, u64 high, Use use) {
+    for_each(count, [&](u64 entry) {
+      if (low <= entry && entry <= high) use(entry);
     });
   }
 };

@@ -1,6 +1,6 @@
 """Exact top-k at any width and any k, a program to each row.
 
-It finds the k-th best key a byte at a time, with a histogram of the row for each, then reads the
+It finds the k-th best key four bits at a time, with a histogram of the row for each, then reads the
 row once more and writes the winners in column order. For `sorted=True`, a second kernel ranks them
 by comparing all pairs. Bound by the histograms' instructions.
 """
@@ -13,7 +13,7 @@ from rafters.core.plan import ChainPlan, Step
 from rafters.core.triton_launch import Pointer, TritonLaunch
 from rafters.selection.problem import INPUTS, Order, Problem
 
-_SHORT, _LONG = 256, 4096  # the columns of a tile
+_WARP_COLUMNS = 256  # of a tile
 _RANKED = 64  # the side of a tile of pairs
 
 
@@ -39,25 +39,51 @@ def keys_of(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def count_digits(
+    row: tl.tensor, stride: tl.tensor, begin: tl.tensor, end: tl.tensor, low: tl.tensor,
+    shift: tl.tensor, LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """How many keys have each of the 16 values of `(key - low) >> shift`.
+
+    A lane counts eight scores in the nibbles of a word, and up to 31 such words in the bytes of
+    two. That is several times faster than `tl.histogram`.
+    """
+    NIBBLES: tl.constexpr = 0x0F0F0F0F0F0F0F0F
+    LANES: tl.constexpr = COLUMNS // 8
+    # Triton lays threads along the first axis, so the sum over the second needs no shuffle.
+    offsets = tl.arange(0, LANES)[:, None] + tl.arange(0, 8)[None, :] * LANES
+    steps = offsets.to(tl.int64) * stride
+    digits = tl.arange(0, 16)[None, :]
+    counts = tl.zeros((16,), tl.int64)
+    for stretch in range(begin, end, 31 * COLUMNS):
+        even, odd = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
+        for first in range(stretch, tl.minimum(stretch + 31 * COLUMNS, end), COLUMNS):
+            inside = offsets < tl.minimum(end - first, COLUMNS).to(tl.int32)
+            digit = (keys_of(tl.load(row + first * stride + steps, inside), LARGEST) - low) >> shift
+            word = tl.sum((inside & (digit < 16)).to(tl.int64) << (digit % 16 * 4).to(tl.int64), 1)
+            even += word & NIBBLES
+            odd += word >> 4 & NIBBLES
+        words = tl.where(digits % 2 == 0, even[:, None], odd[:, None])
+        counts += tl.sum((words >> digits // 2 * 8).to(tl.int32) & 255, 0)
+    return counts
+
+
+@triton.jit
 def find_cut(
     row: tl.tensor, stride: tl.tensor, begin: tl.tensor, end: tl.tensor, rank: tl.tensor,
     LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The key of this rank, counted from 1, and how many of the scores with that key win."""
-    BITS: tl.constexpr = row.dtype.element_ty.primitive_bitwidth
-    cut = tl.zeros((), tl.uint32)
-    for byte in range(BITS // 8):
-        shift = tl.cast(BITS - 8 - 8 * byte, tl.uint32)
-        counts = tl.zeros((256,), tl.int64)
-        for first in range(begin, end, COLUMNS):
-            columns = first + tl.arange(0, COLUMNS).to(tl.int64)
-            prefixes = keys_of(tl.load(row + columns * stride, columns < end), LARGEST) >> shift
-            in_doubt = (columns < end) & (prefixes >> 8 == cut)
-            counts += tl.histogram((prefixes & 255).to(tl.int32), 256, in_doubt)
-        all_win = tl.cumsum(counts) < rank
+    """A key, and how many of the scores with that key are among the `rank` best. All with a lower
+    key are."""
+    low = tl.zeros((), tl.uint32)
+    shift = tl.full((), row.dtype.element_ty.primitive_bitwidth, tl.uint32)
+    while (shift > 0) & (rank > 0):
+        shift -= 4
+        counts = count_digits(row, stride, begin, end, low, shift, LARGEST, COLUMNS)
+        all_win = (tl.cumsum(counts) <= rank) & (tl.arange(0, 16) < 15)
         rank -= tl.sum(tl.where(all_win, counts, 0))
-        cut = cut << 8 | tl.sum(all_win.to(tl.uint32))
-    return cut, rank
+        low += tl.sum(all_win.to(tl.uint32)) << shift
+    return low, rank
 
 
 @triton.jit
@@ -91,11 +117,17 @@ def topk_radix(
         columns = first + tl.arange(0, COLUMNS).to(tl.int64)
         x = tl.load(row + columns * stride, columns < end)
         keys = keys_of(x, LARGEST)
-        ties = ((keys == cut) & (columns < end)).to(tl.int32)
-        wins = (columns < end) & ((keys < cut) | ((keys == cut) & (tl.cumsum(ties) <= ties_left)))
-        places = result + (taken + tl.cumsum(wins.to(tl.int32)) - 1) * result_strides[0]
-        ties_left -= tl.sum(ties)
-        taken += tl.sum(wins.to(tl.int32))
+        # One scan counts better scores in the low half of a word, and ties in the high half.
+        marks = tl.where(
+            columns < end, tl.where(keys == cut, 1 << 16, (keys < cut).to(tl.int32)), 0
+        )
+        through, total = tl.cumsum(marks), tl.sum(marks)
+        room = tl.minimum(ties_left, COLUMNS).to(tl.int32)
+        wins = (marks == 1) | ((marks > 1) & (through >> 16 <= room))
+        slots = taken + ((through & 0xFFFF) + tl.minimum(through >> 16, room) - 1)
+        places = result + slots * result_strides[0]
+        ties_left -= tl.minimum(total >> 16, room)
+        taken += (total & 0xFFFF) + tl.minimum(total >> 16, room)
         columns -= origin
         if pages is not None:
             table = pages + row_offset(number, sizes, page_strides)
@@ -153,12 +185,13 @@ def _result_pointers(problem: Problem) -> list[Pointer | None]:
 
 def _selection(problem: Problem, indices: str, values: str) -> Step:
     views = [problem.views.get(name) for name in INPUTS]
-    columns = _SHORT if problem.width <= 4 * _SHORT else _LONG
+    warps = 1 if problem.width <= 8192 else 16
+    columns = warps * _WARP_COLUMNS
     launch = TritonLaunch(
         problem.gpu,
         topk_radix,
         programs=problem.rows,
-        warps=columns // _SHORT,
+        warps=warps,
         pointers=[
             *(view and Pointer(view.dtype, False) for view in views),
             *_result_pointers(problem),

@@ -86,6 +86,7 @@ SERIES = (
         (
             _workload(64, 131_072, 2048, "indices", quick=True),
             _workload(1, 131_072, 2048, "indices", quick=True),
+            _workload(64, 8192, 2048, "indices"),
             _workload(64, 151_936, 50, "indices"),
             _workload(16_384, 256, 8, "indices"),
         ),
