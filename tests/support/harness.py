@@ -87,7 +87,7 @@ def run_python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
 
 
-def run_sanitized(tool, script):
+def run_sanitized(tool, script, *arguments):
     """The output of a Python script in which this tool of compute-sanitizer finds nothing."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
@@ -95,6 +95,6 @@ def run_sanitized(tool, script):
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may not have
         command += ["--report-api-errors", "no"]
     # Without the caching allocator, each tensor's bounds are known to the tool.
-    output = run(*command, sys.executable, script, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    output = run(*command, sys.executable, script, *arguments, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert " 0 errors" in output.replace("(", " ")
     return output

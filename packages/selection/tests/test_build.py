@@ -30,7 +30,7 @@ def compile_all(gpu):
     """Prints the name of each kernel once it has compiled. Triton must not be interpreting."""
     problems = [
         indices(gpu, (64, 500), 40),
-        indices(gpu, (64, 197, 4), 40, F16, sort=True),
+        indices(gpu, (640, 197, 4), 40, F16, sort=True),
         values(gpu, (64, 256), 8, BF16, largest=False),
     ]
     for row in TABLE[:-1]:

@@ -136,7 +136,8 @@ def test_pages(backend, page_size):
 def test_interleaved_rows(backend, dtype, groups):
     """Rows that share a block differ in their scores and windows, so they fill up apart."""
     width = width_for(backend, LONG if ON_GPU else 300)
-    rows = hard_rows(width, dtype)[:: 1 if ON_GPU else 2]
+    rows = hard_rows(width, dtype)
+    rows = rows.repeat(8, 1) if ON_GPU else rows[::2]  # few rows would each get a block
     x = rows[: len(rows) // groups * groups].view(-1, groups, width).mT.contiguous()
     starts, ends = torch.randint(width, (2, len(x), groups), device=DEVICE)
     for k in (40, 2048) if ON_GPU else (40,):
