@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from rafters.bench import results
 from rafters.bench.results import Case, Measurement
 from rafters.bench.suites import SUITES
-from rafters.bench.workload import CEILINGS, OURS, Series, Workload, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, OURS, Series, Workload, is_baseline, is_ours
 
 Cases = dict[str, Case]
 
@@ -86,7 +86,7 @@ def trackers(series: Series, workload: Workload) -> dict[str, Callable[..., Any]
             lambda m: _timed(m.eager_samples), " (Python loop)", "seconds", lines
         )
     if workload.memory:
-        contenders = [line for line in lines if line not in CEILINGS]
+        contenders = [line for line in lines if line not in ALL_CEILINGS]
         found[f"{name}_memory"] = tracker(peak_bytes, " (peak memory)", "bytes", contenders)
     return found
 
@@ -100,7 +100,7 @@ def _in_drawing_order(implementations: tuple[str, ...]) -> list[str]:
     """A graph opens with its first eight lines. Forced kernels are listed slowest first."""
     forced = [name for name in implementations if is_ours(name) and name != OURS]
     rivals = [name for name in implementations if name == OURS or is_baseline(name)]
-    return rivals + forced[::-1] + [name for name in implementations if name in CEILINGS]
+    return rivals + forced[::-1] + [name for name in implementations if name in ALL_CEILINGS]
 
 
 def _predates(suite: str) -> bool:

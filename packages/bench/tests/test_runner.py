@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rafters.bench import baselines, runner, suites, timer
+from rafters.bench import baselines, judge, runner, suites, timer
 from rafters.bench.environment import source_hash
 from rafters.bench.suites.softmax.job import Job
 
@@ -34,7 +34,7 @@ def test_a_right_result_is_timed():
 )
 def test_a_faulty_baseline_has_no_time(monkeypatch, call, status):
     monkeypatch.setitem(baselines.BASELINES, "quack", baselines.BASELINES["torch"])
-    monkeypatch.setattr(runner, "why_missing", baselines.why_missing.__wrapped__)
+    monkeypatch.setattr(judge, "why_missing", baselines.why_missing.__wrapped__)
     monkeypatch.setattr(Job, "_quack", lambda _: call)
     run, case = measured("rafters", "quack")
     assert (case.of("quack").status, case.of("quack").samples) == (status, [])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rafters.bench.workload import CEILINGS, Unit, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, Unit, is_baseline, is_ours
 
 FORMAT = 1
 
@@ -78,7 +78,7 @@ class Case:
 
     @property
     def ceiling(self) -> Measurement | None:
-        return self.best(CEILINGS.__contains__)
+        return self.best(ALL_CEILINGS.__contains__)
 
     @property
     def best_baseline(self) -> Measurement | None:
@@ -116,11 +116,11 @@ class SeriesResult:
     @property
     def contenders(self) -> list[str]:
         """Ours and the baselines, without the ceilings."""
-        return [name for name in self.implementations if name not in CEILINGS]
+        return [name for name in self.implementations if name not in ALL_CEILINGS]
 
     @property
     def has_ceiling(self) -> bool:
-        return any(name in CEILINGS for name in self.implementations)
+        return any(name in ALL_CEILINGS for name in self.implementations)
 
     def in_unit(self, rate: float) -> float:
         return rate / (1e9 if self.unit == "GB/s" else 1e12)

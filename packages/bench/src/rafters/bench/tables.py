@@ -7,7 +7,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from rafters.bench.results import Case, Measurement, SeriesResult
-from rafters.bench.workload import CEILINGS, OURS, READ_CEILINGS, is_baseline, short_name
+from rafters.bench.workload import ALL_CEILINGS, OURS, READ_CEILINGS, is_baseline, short_name
 
 WARM_NOTE = "* The data stays in cache from call to call."
 
@@ -39,10 +39,10 @@ def detailed(series: SeriesResult) -> Table:
     """A row for each implementation of each workload."""
     rows = []
     for case in series.cases:
-        shown = [m for m in case.measurements if m.implementation not in CEILINGS]
+        shown = [m for m in case.measurements if m.implementation not in ALL_CEILINGS]
         shown = [m for m in shown if m.status != "missing"] + [m for m in [case.ceiling] if m]
         for i, m in enumerate(shown):
-            is_rival = m.implementation not in CEILINGS
+            is_rival = m.implementation not in ALL_CEILINGS
             rows.append(
                 [
                     "" if i else _label(case),

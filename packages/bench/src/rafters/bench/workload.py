@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 OURS = "rafters"
 """The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
-COPY_CEILINGS = ("copy", "copy kernel")
+CEILINGS = ("copy", "copy kernel")
+"""Those of an operator that writes as much as it reads."""
 READ_CEILINGS = ("read", "read kernel")
-CEILINGS = (*COPY_CEILINGS, *READ_CEILINGS)
+ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS)
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Unit = Literal["GB/s", "TFLOP/s"]
@@ -29,7 +30,7 @@ def short_name(implementation: str) -> str:
 
 
 def is_baseline(implementation: str) -> bool:
-    return not is_ours(implementation) and implementation not in CEILINGS
+    return not is_ours(implementation) and implementation not in ALL_CEILINGS
 
 
 @dataclass(frozen=True)

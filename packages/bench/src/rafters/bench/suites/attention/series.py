@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from rafters.bench.workload import COPY_CEILINGS, ITEM_BYTES, OURS, Series, Workload
+from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
 
 _RIVALS = (OURS, "natten", "flex")
 
@@ -100,22 +100,18 @@ def _both_ways(
 
 SERIES = (
     *_both_ways(
-        Series(
-            "attention", "sweep", "5x5 in float32", (*_RIVALS, *COPY_CEILINGS), (), x_label="side"
-        ),
+        Series("attention", "sweep", "5x5 in float32", (*_RIVALS, *CEILINGS), (), x_label="side"),
         [_5x5(2**p) for p in range(4, 10)],
         [_5x5(2**p) for p in range(4, 9)],
     ),
-    *_both_ways(
-        Series("attention", "images", "Small windows", (*_RIVALS, *COPY_CEILINGS), ()), _IMAGES
-    ),
+    *_both_ways(Series("attention", "images", "Small windows", (*_RIVALS, *CEILINGS), ()), _IMAGES),
     *_both_ways(Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE),
-    *_both_ways(Series("attention", "bias", "With a bias", (OURS, *COPY_CEILINGS), ()), _WITH_BIAS),
+    *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
     Series(
         "attention",
         "cpu",
         "Neighborhood attention on the CPU, through the torch backend",
-        (OURS, *COPY_CEILINGS),
+        (OURS, *CEILINGS),
         tuple(layer.workload(False) for layer in _ON_CPU),
         x_label="side",
         device="cpu",

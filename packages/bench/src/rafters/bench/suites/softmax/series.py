@@ -2,12 +2,12 @@
 
 from math import prod
 
-from rafters.bench.workload import COPY_CEILINGS, ITEM_BYTES, OURS, Series, Workload
+from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
 
 _F32, _BF16 = "float32", "bfloat16"
 
-_TORCH = (OURS, "torch", "torch.compile", *COPY_CEILINGS)
-_ALL = (OURS, "torch", "torch.compile", "liger", "liger cutedsl", "quack", *COPY_CEILINGS)
+_TORCH = (OURS, "torch", "torch.compile", *CEILINGS)
+_ALL = (OURS, "torch", "torch.compile", "liger", "liger cutedsl", "quack", *CEILINGS)
 _LADDER = (
     *(f"cuda.three_pass_{name}" for name in ("tree", "shuffle", "cub", "warp", "vector")),
     *(f"triton.{name}" for name in ("three_pass", "online", "fused")),
@@ -74,7 +74,7 @@ SERIES = (
         "softmax",
         "backward",
         "Softmax backward",
-        (OURS, "torch", "torch.compile", "liger", "quack", *COPY_CEILINGS),
+        (OURS, "torch", "torch.compile", "liger", "quack", *CEILINGS),
         (
             _workload((1024, 1024), _F32, backward=True, quick=True),
             _workload((4096, 131_072), _BF16, backward=True, memory=True),
@@ -98,7 +98,7 @@ SERIES = (
         "softmax",
         "ladder",
         "Every softmax kernel, on 256 MiB of float32",
-        (*(f"{OURS}:{name}" for name in _LADDER), "torch", *COPY_CEILINGS),
+        (*(f"{OURS}:{name}" for name in _LADDER), "torch", *CEILINGS),
         tuple(_workload((2 ** (26 - p), 2**p), _F32) for p in range(6, 21, 2)),
         x_label="width",
     ),
@@ -106,7 +106,7 @@ SERIES = (
         "softmax",
         "cpu",
         "Softmax on the CPU, through the torch backend",
-        (OURS, "torch", *COPY_CEILINGS),
+        (OURS, "torch", *CEILINGS),
         tuple(_workload((128, 2**p), _F32, quick=True) for p in (8, 10, 12)),
         x_label="width",
         device="cpu",
