@@ -6,12 +6,12 @@ import torch
 from harness import DEVICE, on_backend
 from rafters.bench.suites.topk.scores import DISTRIBUTIONS, fill
 from rafters.core import backends
+from rafters.core.device import gpu_of
 from rafters.selection import topk, topk_indices
 
 WARP_WIDTH = 512
-RESIDENT_WIDTH = (
-    2**19 if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0) else 2**15
-)
+_GPU = gpu_of(torch.empty(0, device=DEVICE).device)
+RESIDENT_WIDTH = 2**15 * (1 if not (_GPU and _GPU.is_hopper) else 16 if _GPU.sm_count > 120 else 8)
 KERNELS = [name for name in backends("topk") if name != "torch"]
 ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
 

@@ -83,7 +83,7 @@ def up_to(power):
 
 @settings(max_examples=1000)
 @given(
-    gpu=st.sampled_from([H100, A100]),
+    gpu=st.sampled_from([H100, replace(H100, sm_count=78), A100]),
     shape=st.tuples(up_to(17), up_to(24), st.sampled_from([1, 1, 3, 16])),
     k=up_to(12),
     dtype=st.sampled_from(DTYPES),
@@ -96,7 +96,7 @@ def test_any_k_to_4096_gets_a_cuda_launch_that_fits(gpu, shape, k, dtype, sort):
     assert launch.threads <= 1024
     assert launch.threads * chosen.get("REGISTERS", 64) <= 65_536
     assert launch.shared_bytes < gpu.shared_bytes_per_block
-    assert launch.cluster <= (16 if gpu.is_hopper else 1)
+    assert launch.cluster <= {132: 16, 78: 8, 108: 1}[gpu.sm_count]
     if launch.program.kernel == "topk_resident":
         assert shape[1] / launch.cluster / launch.threads <= chosen["ITEMS"] <= 32
 

@@ -20,7 +20,7 @@ from selection_checks import (
 )
 
 ON_GPU = DEVICE == "cuda"
-LONG = 70_001 if ON_GPU else 4201  # the interpreter needs only a second tile
+LONG = 70_001 if ON_GPU else 601  # the interpreter needs only a few tiles
 
 
 @each_kernel

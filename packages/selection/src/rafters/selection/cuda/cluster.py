@@ -5,7 +5,7 @@ from dataclasses import replace
 from rafters.core.integers import clamp, previous_power_of_two
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda import stream
-from rafters.selection.cuda.plan import MAX_CLUSTER, cluster_refusal, gpu
+from rafters.selection.cuda.plan import cluster_refusal, gpu, largest_cluster
 from rafters.selection.problem import Problem
 
 
@@ -20,7 +20,7 @@ def is_fastest(problem: Problem) -> bool:
 def choose_tile(problem: Problem) -> stream.Tile:
     """Large clusters cannot use every SM, and a second wave of them doubles the time."""
     usable = gpu(problem).sm_count * 7 // 8
-    size = previous_power_of_two(clamp(usable // problem.rows, 2, MAX_CLUSTER))
+    size = previous_power_of_two(clamp(usable // problem.rows, 2, largest_cluster(problem)))
     return replace(stream.WHOLE_SM, cluster=size)
 
 

@@ -10,7 +10,9 @@ from rafters.core.launch import CudaLaunch
 from rafters.core.plan import ChainPlan, Step
 from rafters.selection.problem import INT32_LIMIT, STRIDED, Problem
 
-MAX_THREADS, MAX_CLUSTER = 1024, 16
+MAX_THREADS = 1024
+_MAX_CLUSTER, _PORTABLE_CLUSTER = 16, 8
+_MAX_GPCS = 8
 _MAX_GROUP = 8
 
 
@@ -35,9 +37,17 @@ def memory_refusal(problem: Problem, shared_bytes: int) -> str | None:
 def cluster_refusal(problem: Problem) -> str | None:
     if not gpu(problem).is_hopper:
         return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
-    if problem.rows > MAX_BLOCKS // MAX_CLUSTER:
-        return f"it takes up to {MAX_BLOCKS // MAX_CLUSTER} rows, not {problem.rows}"
+    if problem.rows > MAX_BLOCKS // _MAX_CLUSTER:
+        return f"it takes up to {MAX_BLOCKS // _MAX_CLUSTER} rows, not {problem.rows}"
     return None
+
+
+def largest_cluster(problem: Problem) -> int:
+    """Of blocks that fill an SM each. A cluster lies in one GPC, and a cut-down GPU's are small."""
+    if cluster_refusal(problem):
+        return 1
+    has_large_gpc = gpu(problem).sm_count > _MAX_GPCS * (_MAX_CLUSTER - 1)
+    return _MAX_CLUSTER if has_large_gpc else _PORTABLE_CLUSTER
 
 
 def interleaved_rows(problem: Problem) -> int:

@@ -7,11 +7,10 @@ from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda import stream
 from rafters.selection.cuda.plan import (
-    MAX_CLUSTER,
     MAX_THREADS,
-    cluster_refusal,
     gpu,
     interleaved_rows,
+    largest_cluster,
     memory_refusal,
     single_launch,
     width_refusal,
@@ -46,12 +45,8 @@ class Tile(NamedTuple):
         return 12 * self.capacity(problem) + 4 * sure
 
 
-def _largest_cluster(problem: Problem) -> int:
-    return 1 if cluster_refusal(problem) else MAX_CLUSTER
-
-
 def refusal(problem: Problem) -> str | None:
-    widest = _largest_cluster(problem) * MAX_THREADS * _MAX_ITEMS
+    widest = largest_cluster(problem) * MAX_THREADS * _MAX_ITEMS
     return width_refusal(problem, widest) or memory_refusal(
         problem, _STATIC_SHARED_BYTES + choose_tile(problem).shared_bytes(problem)
     )
@@ -73,7 +68,7 @@ def choose_tile(problem: Problem) -> Tile:
     fewest, most = ceil_div(width, _MAX_ITEMS), ceil_div(width, _MIN_ITEMS)
     spread = previous_power_of_two(min(sms // problem.rows, most // _THREADS))
     needed = next_power_of_two(ceil_div(fewest, _THREADS))
-    cluster = min(max(needed, spread), _largest_cluster(problem))
+    cluster = min(max(needed, spread), largest_cluster(problem))
     wanted = min(most, _THREADS) if problem.rows <= 2 * sms else 1
     threads = max(ceil_div(fewest, cluster), wanted)
     threads = round_up(threads, 2 * WARP) if threads > WARP else WARP

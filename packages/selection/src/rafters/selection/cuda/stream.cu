@@ -27,6 +27,8 @@ __device__ u32 find_candidates(Team& team, const Row& row, Reader& reader, int a
   if (team.thread() == 0) team.cut = guess;
   while (true) {
     __syncthreads();
+    // One is enough, but racecheck reports a race across it where teams took different paths.
+    if constexpr (GROUP > 1) __syncthreads();
     if (!__syncthreads_or(reader.run())) return team.count;
     if (team.count > args.capacity) {
       const u64 cut = keep_best(team, team.held, args.k, args.width - 1);
