@@ -65,7 +65,15 @@ def test_the_attention_example_runs():
     assert (names["out"].shape, names["lse"].shape) == ((2, 28, 28, 4, 32), (2, 28, 28, 4))
 
 
-@pytest.mark.parametrize(("topic", "operator"), [("softmax", "softmax"), ("attention", "na2d")])
+def test_the_selection_example_runs():
+    names = run_example("docs/selection.md")
+    assert names["values"].equal(names["scores"].topk(50).values)
+    assert names["columns"][-1, :5].tolist() == [0, 1, 2, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("topic", "operator"), [("softmax", "softmax"), ("attention", "na2d"), ("selection", "topk")]
+)
 def test_every_kernel_is_described(topic, operator):
     page = (ROOT / f"docs/{topic}.md").read_text()
     assert [name for name in backends(operator) if f"`{name}`" not in page] == ["torch"]
