@@ -30,7 +30,13 @@ class Problem(Protocol):
     def dtypes(self) -> Sequence[torch.dtype]: ...
 
 
+class _MaybeEmpty(Problem, Protocol):
+    @property
+    def empty(self) -> bool: ...
+
+
 P = TypeVar("P", bound=Problem)
+_E = TypeVar("_E", bound=_MaybeEmpty)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,38 @@ class Backend(Generic[P]):
     """Why it cannot serve a problem, beyond its family's reasons; None if it can."""
     preferred: Callable[[P], bool] = lambda _: True
     """Whether it beats the rows below it."""
+
+
+def kernel_row(
+    if_empty: Callable[[_E], Plan],
+    name: str,
+    plan: Callable[[_E], Plan],
+    *refusals: Callable[[_E], str | None],
+    preferred: Callable[[_E], bool] = lambda _: True,
+) -> Backend[_E]:
+    """A row whose launcher never sees an empty problem. It gives the first refusal."""
+
+    def first_refusal(problem: _E) -> str | None:
+        return None if problem.empty else next(filter(None, (r(problem) for r in refusals)), None)
+
+    return Backend(
+        name,
+        lambda problem: if_empty(problem) if problem.empty else plan(problem),
+        first_refusal,
+        lambda problem: problem.empty or preferred(problem),
+    )
+
+
+def gpu(problem: Problem) -> Gpu:
+    if problem.gpu is None:
+        raise ValueError(f"CUDA kernels need an NVIDIA GPU, not {problem.device}")
+    return problem.gpu
+
+
+def hopper_refusal(problem: Problem) -> str | None:
+    if not gpu(problem).is_hopper:
+        return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
+    return None
 
 
 def family_of(name: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 WARP = 32
+MAX_THREADS = 1024
 MAX_BLOCKS = 2**31 - 1
 _REGISTERS_PER_SM = 65536
 _RESERVED_SHARED_BYTES = 1024  # the driver's share of each block, from sm_80

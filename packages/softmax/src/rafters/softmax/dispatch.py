@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 
-from rafters.core.backend import Backend
+from rafters.core.backend import Backend, kernel_row
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.plan import Plan, TorchPlan
 from rafters.softmax import reference
@@ -13,26 +13,6 @@ from rafters.softmax.problem import Problem
 from rafters.softmax.triton import tiles
 
 Planner = Callable[[Problem], Plan]
-Refusal = Callable[[Problem], str | None]
-
-
-def _kernel(
-    name: str,
-    plan: Planner,
-    *refusals: Refusal,
-    preferred: Callable[[Problem], bool] = lambda _: True,
-) -> Backend[Problem]:
-    """A row of the table. Its launcher never sees an empty problem."""
-
-    def refusal(problem: Problem) -> str | None:
-        return None if problem.empty else next(filter(None, (r(problem) for r in refusals)), None)
-
-    return Backend(
-        name,
-        lambda problem: _torch(problem) if problem.empty else plan(problem),
-        refusal,
-        lambda problem: problem.empty or preferred(problem),
-    )
 
 
 def _torch(problem: Problem) -> Plan:
@@ -56,6 +36,8 @@ def _block_per_row(problem: Problem) -> str | None:
         return f"it takes up to {MAX_BLOCKS // 16} rows, not {problem.rows.count}"
     return None
 
+
+_kernel = partial(kernel_row, _torch)
 
 _BOTH_WAYS = (
     _kernel("cuda.columns", columns.plan, preferred=columns.is_fastest),

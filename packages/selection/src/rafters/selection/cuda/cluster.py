@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from rafters.core.backend import gpu
 from rafters.core.integers import clamp, previous_power_of_two
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda import stream
-from rafters.selection.cuda.plan import cluster_refusal, gpu, largest_cluster
+from rafters.selection.cuda.plan import cluster_refusal, largest_cluster
 from rafters.selection.problem import Problem
 
 

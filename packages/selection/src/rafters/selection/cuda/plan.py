@@ -3,23 +3,17 @@
 import struct
 from pathlib import Path
 
+from rafters.core.backend import gpu, hopper_refusal
 from rafters.core.compiler import Program, Setting
-from rafters.core.device import MAX_BLOCKS, Gpu
+from rafters.core.device import MAX_BLOCKS
 from rafters.core.integers import previous_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.plan import ChainPlan, Step
 from rafters.selection.problem import INT32_LIMIT, STRIDED, Problem
 
-MAX_THREADS = 1024
 _MAX_CLUSTER, _PORTABLE_CLUSTER = 16, 8
 _MAX_GPCS = 8
 _MAX_GROUP = 8
-
-
-def gpu(problem: Problem) -> Gpu:
-    if problem.gpu is None:
-        raise ValueError(f"CUDA kernels need an NVIDIA GPU, not {problem.device}")
-    return problem.gpu
 
 
 def width_refusal(problem: Problem, most: int = INT32_LIMIT - 1) -> str | None:
@@ -35,8 +29,8 @@ def memory_refusal(problem: Problem, shared_bytes: int) -> str | None:
 
 
 def cluster_refusal(problem: Problem) -> str | None:
-    if not gpu(problem).is_hopper:
-        return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
+    if reason := hopper_refusal(problem):
+        return reason
     if problem.rows > MAX_BLOCKS // _MAX_CLUSTER:
         return f"it takes up to {MAX_BLOCKS // _MAX_CLUSTER} rows, not {problem.rows}"
     return None

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from rafters.core.device import WARP
+from rafters.core.backend import gpu
+from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda import stream
 from rafters.selection.cuda.plan import (
-    MAX_THREADS,
-    gpu,
     interleaved_rows,
     largest_cluster,
     memory_refusal,

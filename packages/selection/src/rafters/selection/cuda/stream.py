@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from rafters.core.device import WARP
+from rafters.core.backend import gpu
+from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, clamp, previous_power_of_two, round_up
 from rafters.core.plan import ChainPlan
 from rafters.selection.cuda.plan import (
-    MAX_THREADS,
-    gpu,
     interleaved_rows,
     memory_refusal,
     single_launch,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rafters.core.backend import hopper_refusal
 from rafters.core.device import WARP
 from rafters.core.integers import clamp, previous_power_of_two
 from rafters.core.plan import KernelPlan
@@ -13,8 +14,8 @@ _MIN_THREADS = 128  # smaller blocks are bound by the rate at which they start
 
 
 def refusal(problem: Problem) -> str | None:
-    if not gpu(problem).is_hopper:
-        return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
+    if reason := hopper_refusal(problem):
+        return reason
     tile, size = choose_tile(problem)
     if tile.threads(problem.width, size) > MAX_THREADS:
         return f"a cluster's registers cannot hold a row of {problem.width}"

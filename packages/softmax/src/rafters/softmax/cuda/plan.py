@@ -5,13 +5,13 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from rafters.core.backend import gpu as gpu
 from rafters.core.compiler import Program, Setting
-from rafters.core.device import WARP, Gpu
+from rafters.core.device import MAX_THREADS as MAX_THREADS
+from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, round_up
 from rafters.core.launch import CudaLaunch
 from rafters.softmax.problem import Problem
-
-MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,6 @@ class Tile:
         """The block size at which `blocks` blocks hold a row."""
         packs = width // self.pack + self.slack(width)
         return round_up(max(ceil_div(packs, self.packs * blocks), 1), WARP)
-
-
-def gpu(problem: Problem) -> Gpu:
-    if problem.gpu is None:
-        raise ValueError(f"CUDA kernels need an NVIDIA GPU, not {problem.device}")
-    return problem.gpu
 
 
 def row_pack(problem: Problem) -> int:
