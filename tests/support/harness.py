@@ -87,6 +87,17 @@ def run_python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
 
 
+def assert_compiles_once(script, cache_dir):
+    """The script compiles one CUDA kernel, and none when it runs again."""
+    logged = (
+        "import logging, sys\n"
+        "logging.basicConfig(stream=sys.stdout)\n"
+        f"logging.getLogger('rafters').setLevel('INFO')\n{script}"
+    )
+    assert run_python("-c", logged, RAFTERS_CACHE_DIR=cache_dir).count("compiling") == 1
+    assert run_python("-c", logged, RAFTERS_CACHE_DIR=cache_dir) == ""
+
+
 def run_sanitized(tool, script, *arguments):
     """The output of a Python script in which this tool of compute-sanitizer finds nothing."""
     if not shutil.which("compute-sanitizer"):

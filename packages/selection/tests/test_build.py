@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import A100, DTYPES, H100, resource_usage, run_python
+from harness import A100, DTYPES, H100, assert_compiles_once, resource_usage, run_python
 from rafters.core.backend import choose, refusal
 from rafters.selection.dispatch import TABLE
 from rafters.selection.problem import describe_indices, describe_topk
@@ -102,10 +102,8 @@ def test_any_k_to_4096_gets_a_cuda_launch_that_fits(gpu, shape, k, dtype, sort):
 
 
 FIRST_CALL = """
-import logging, sys, torch
+import torch
 from rafters.selection import topk_indices
-logging.basicConfig(stream=sys.stdout)
-logging.getLogger("rafters").setLevel("INFO")
 for rows, width, k in [(1024, 65_536, 2048), (1500, 50_001, 1024)]:
     topk_indices(torch.randn(rows, width, device="cuda"), k).sum().item()
 """
@@ -113,8 +111,7 @@ for rows, width, k in [(1024, 65_536, 2048), (1500, 50_001, 1024)]:
 
 @pytest.mark.gpu
 def test_neither_a_new_size_nor_a_second_process_compiles(tmp_path):
-    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path).count("compiling") == 1
-    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path) == ""
+    assert_compiles_once(FIRST_CALL, tmp_path)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness import A100, H100, resource_usage, run_python
+from harness import A100, H100, assert_compiles_once, resource_usage, run_python
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -66,10 +66,8 @@ def test_the_choice_of_auto_spills_no_register(gpu, shape, name):
 
 
 FIRST_CALL = """
-import logging, sys, torch
+import torch
 from rafters.softmax import softmax
-logging.basicConfig(stream=sys.stdout)
-logging.getLogger("rafters").setLevel("INFO")
 for rows, width in [(1024, 1024), (1500, 1024), (1024, 1000)]:
     softmax(torch.randn(rows, width, device="cuda")).sum().item()
 """
@@ -77,8 +75,7 @@ for rows, width in [(1024, 1024), (1500, 1024), (1024, 1000)]:
 
 @pytest.mark.gpu
 def test_neither_a_new_size_nor_a_second_process_compiles(tmp_path):
-    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path).count("compiling") == 1
-    assert run_python("-c", FIRST_CALL, RAFTERS_CACHE_DIR=tmp_path) == ""
+    assert_compiles_once(FIRST_CALL, tmp_path)
 
 
 if __name__ == "__main__":
