@@ -26,9 +26,14 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
 
 
-def check_dtype(name: str, value: object) -> None:
-    if not isinstance(value, torch.dtype) or value not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be torch.{_names(FLOAT_DTYPES)}, got {value!r}")
+def check_device(name: str, x: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
+    if x.device != first.device:
+        raise ValueError(f"{name} is on {x.device}; move it to {first.device}, with {first_name}")
+
+
+def check_dtype(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
+    if not isinstance(value, torch.dtype) or value not in dtypes:
+        raise TypeError(f"{name} must be torch.{_names(dtypes)}, got {value!r}")
 
 
 def checked_int(name: str, value: Any) -> int:
@@ -36,6 +41,12 @@ def checked_int(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {value!r}")
     return value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[return-value]
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return value
 
 
 def checked_axis(name: str, value: Any, ndim: int) -> int:

@@ -15,13 +15,18 @@ from rafters.core.cache import cached
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
-Setting = bool | int | torch.dtype
+Setting = bool | int | tuple[int, ...] | torch.dtype
 
 _CUDA_TYPES = {
     torch.float64: "double",
     torch.float32: "float",
     torch.float16: "rafters::f16",
     torch.bfloat16: "rafters::bf16",
+    torch.float8_e4m3fn: "rafters::e4m3",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long long",
 }
 
 _log = logging.getLogger("rafters")
@@ -35,9 +40,10 @@ class CompileError(RuntimeError):
 class Program:
     """One `extern "C"` kernel of a `.cu` file, with its compile-time settings.
 
-    The file sees each setting in the namespace `config`: a dtype as a type, the rest as constants.
-    It may include `<rafters/...>`, the `.cuh` files beside it, and the headers of `libraries`
-    (`"cudart"`, `"cccl"`), each of which defines a macro such as `RAFTERS_USES_CCCL`.
+    The file sees each setting in the namespace `config`: a dtype as a type, a tuple as an array,
+    the rest as constants. It may include `<rafters/...>`, the `.cuh` files beside it, and the
+    headers of `libraries` (`"cudart"`, `"cccl"`), each of which defines a macro such as
+    `RAFTERS_USES_CCCL`.
     """
 
     source: Path
@@ -89,6 +95,8 @@ def _prelude(settings: Mapping[str, Setting]) -> str:
     for name, value in settings.items():
         if isinstance(value, torch.dtype):
             lines.append(f"using {name} = {_CUDA_TYPES[value]};")
+        elif isinstance(value, tuple):
+            lines.append(f"constexpr long long {name}[] = {{{', '.join(map(str, value))}}};")
         else:
             lines.append(f"constexpr auto {name} = {str(value).lower()};")
     return "\n".join([*lines, "}\n"])

@@ -8,6 +8,9 @@ import torch
 WARP = 32
 MAX_THREADS = 1024
 MAX_BLOCKS = 2**31 - 1
+MAX_CLUSTER = 16
+_PORTABLE_CLUSTER = 8
+_MAX_GPCS = 8
 _REGISTERS_PER_SM = 65536
 _RESERVED_SHARED_BYTES = 1024  # the driver's share of each block, from sm_80
 
@@ -33,6 +36,14 @@ class Gpu:
     @property
     def shared_bytes_per_block(self) -> int:
         return self.shared_bytes_per_sm - _RESERVED_SHARED_BYTES
+
+    @property
+    def largest_cluster(self) -> int:
+        """Of blocks that fill an SM each. It lies in one GPC, and a cut-down GPU's are small."""
+        if not self.is_hopper:
+            return 1
+        has_large_gpc = self.sm_count > _MAX_GPCS * (MAX_CLUSTER - 1)
+        return MAX_CLUSTER if has_large_gpc else _PORTABLE_CLUSTER
 
     def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks an SM holds at once. Exact for blocks of whole warpgroups."""

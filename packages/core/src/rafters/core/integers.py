@@ -21,3 +21,17 @@ def previous_power_of_two(value: int) -> int:
 
 def clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
+
+
+def is_power_of_two(value: int) -> bool:
+    return value > 0 and value & value - 1 == 0
+
+
+def largest_power_of_two_in(value: int) -> int:
+    """The largest that divides a positive value."""
+    return value & -value
+
+
+def log2(value: int) -> int:
+    """Rounded down."""
+    return value.bit_length() - 1

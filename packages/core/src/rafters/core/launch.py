@@ -2,7 +2,6 @@
 
 import array
 import ctypes
-import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import torch
 
 from rafters.core.compiler import Program
 from rafters.core.device import Gpu
+from rafters.core.driver import checked, enter_context
 from rafters.core.torch_private import current_stream_getter
 
 _MAX_POINTERS = 32
@@ -34,8 +34,8 @@ class Launch(Protocol):
 class CudaLaunch:
     """A launch of `kernel(Tensors tensors, Arguments arguments)`.
 
-    `Tensors` is a struct of pointers, filled from the call's tensors in order. `arguments` holds
-    the bytes of the second struct.
+    `Tensors` is a struct of pointers, filled from the call's tensors in order. That of an absent
+    tensor stays null. `arguments` holds the bytes of the second struct.
     """
 
     gpu: Gpu
@@ -64,11 +64,12 @@ class CudaLaunch:
                 own.config.hStream = own.stream = stream
             pointers, i = own.pointers, 0
             for x in tensors:
-                pointers[i] = x.data_ptr()
+                if x is not None:
+                    pointers[i] = x.data_ptr()
                 i += 1  # noqa: SIM113  (enumerate costs more than the loop)
             if launch_kernel(own.config, function, own.address, 0)[0]:
-                _enter_context(device)  # a thread that has not used CUDA yet has none
-                _check(*launch_kernel(own.config, function, own.address, 0))
+                enter_context(device)  # a thread that has not used CUDA yet has none
+                checked(*launch_kernel(own.config, function, own.address, 0))
 
         return run
 
@@ -108,7 +109,7 @@ def _load(program: Program, device: int) -> _Loaded:
     """Loads a program once per device, and lifts its default limits."""
     with _loading:
         if (program, device) not in _loaded:
-            _enter_context(device)
+            enter_context(device)
             _loaded[program, device] = _load_into_context(program, device)
         return _loaded[program, device]
 
@@ -118,10 +119,12 @@ def _load_into_context(program: Program, device: int) -> _Loaded:
     from cuda.core import ObjectCode
 
     kernel = ObjectCode.from_cubin(program.cubin()).get_kernel(program.kernel)
-    function = _check(*driver.cuKernelGetFunction(kernel.handle))
+    function = checked(*driver.cuKernelGetFunction(kernel.handle))
     names = driver.CUfunction_attribute
     properties: Any = torch.cuda.get_device_properties(device)
-    static = _check(*driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+    static = checked(
+        *driver.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    )
     limits = {
         names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: (
             properties.shared_memory_per_block_optin - static
@@ -130,7 +133,7 @@ def _load_into_context(program: Program, device: int) -> _Loaded:
     if properties.major >= 9:
         limits[names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
     for name, value in limits.items():
-        _check(*driver.cuFuncSetAttribute(function, name, value))
+        checked(*driver.cuFuncSetAttribute(function, name, value))
     return _Loaded(kernel, function)
 
 
@@ -158,22 +161,3 @@ def _configuration(launch: CudaLaunch) -> Any:
     config.sharedMemBytes = launch.shared_bytes
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config
-
-
-def _enter_context(device: int) -> None:
-    from cuda.bindings import driver
-
-    _check(*driver.cuCtxSetCurrent(_primary_context(device)))
-
-
-@functools.cache
-def _primary_context(device: int) -> Any:
-    from cuda.bindings import driver
-
-    return _check(*driver.cuDevicePrimaryCtxRetain(device))
-
-
-def _check(status: Any, value: Any = None) -> Any:
-    if status:
-        raise RuntimeError(f"the CUDA driver reported {status.name}")
-    return value

@@ -37,7 +37,8 @@ class Operator(Generic[P]):
     One that is not `differentiable` has no derivative at all.
 
     If the last tensor is `Tensor(a!) out`, the operator writes it and returns nothing. Each call
-    then checks that it overlaps no input, and bumps its version counter.
+    then checks that it overlaps no input, and bumps its version counter. With `in_place`, it may
+    also be the first tensor itself.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class Operator(Generic[P]):
         setup_context: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         differentiable: bool = True,
+        in_place: bool = False,
     ) -> None:
-        self.table = table
+        self.table, self._in_place = table, in_place
         self._check, self._describe, self._reference = check, describe, reference
         self._direct_plans, self._dispatched_plans = PlanCache(), PlanCache()
         self._tensor_names = re.findall(r"Tensor\S* (\w+)", schema.partition("->")[0])
@@ -72,6 +74,8 @@ class Operator(Generic[P]):
                 self.op, backward, setup_context=setup_context, lib=_library
             )
             self._record = _autograd_function(name, setup_context, backward)
+        elif not self._has_out:  # by default, results of a float type would ask for a gradient
+            _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         _operators[name] = self
 
     def call(self, tensors: Tensors, options: Options, backend: str) -> Any:
@@ -102,7 +106,9 @@ class Operator(Generic[P]):
     def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
         row, problem = self.select(tensors, options, backend)
         run = row.plan(problem).bind()
-        return writing_out(run, self._tensor_names, tensors) if self._has_out else run
+        if not self._has_out:
+            return run
+        return writing_out(run, self._tensor_names, tensors, in_place=self._in_place)
 
     def _bind_with_autograd(
         self, tensors: Tensors, options: Options, backend: str

@@ -18,10 +18,20 @@ def check_out(out: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.
         )
 
 
+def check_no_gradient(reason: str, **tensors: object) -> None:
+    """For each call: whether gradients are enabled is no part of a plan."""
+    for name, x in tensors.items():
+        if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and {reason}; detach it, or use torch.no_grad()"
+            )
+
+
 def writing_out(
-    run: Callable[..., Any], names: Sequence[str], like: Tensors
+    run: Callable[..., Any], names: Sequence[str], like: Tensors, *, in_place: bool = False
 ) -> Callable[..., None]:
-    """Guards `run`, which writes the last of some tensors laid out as `like`."""
+    """Guards `run`, which writes the last of some tensors laid out as `like`. With `in_place`,
+    that may be the first, element for element."""
     if _may_overlap_itself(like[-1]):
         raise ValueError(
             f"out has strides {like[-1].stride()}, under which its elements may share memory; "
@@ -29,17 +39,26 @@ def writing_out(
         )
     out_bytes = _extent(like[-1])
     inputs = [(i, _extent(x)) for i, x in enumerate(like[:-1]) if x is not None and out_bytes]
+    twin = 0 if in_place and _steps(like[0]) == _steps(like[-1]) else None
 
     def guarded(*tensors: torch.Tensor) -> None:
         out = tensors[-1]
         address = out.data_ptr()
         for i, input_bytes in inputs:
-            if input_bytes and -out_bytes < address - tensors[i].data_ptr() < input_bytes:
-                raise ValueError(f"out overlaps {names[i]} in memory; pass a tensor of its own")
+            distance = address - tensors[i].data_ptr()
+            if input_bytes and -out_bytes < distance < input_bytes and (distance or i != twin):
+                or_itself = f", or {names[0]} itself" if in_place else ""
+                raise ValueError(
+                    f"out overlaps {names[i]} in memory; pass a tensor of its own{or_itself}"
+                )
         run(*tensors)
         torch.autograd.graph.increment_version(out)
 
     return guarded
+
+
+def _steps(x: torch.Tensor) -> list[int]:
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
 
 
 def _extent(x: torch.Tensor) -> int:

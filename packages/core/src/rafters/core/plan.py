@@ -1,7 +1,7 @@
 """Plans: all that a call needs, worked out once for its shapes, strides and options."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +10,7 @@ import torch
 
 from rafters.core.launch import Launch
 from rafters.core.layout import contiguous_strides
+from rafters.core.table import Table
 from rafters.core.torch_private import cuda_allocator, current_device_getter
 
 
@@ -35,10 +36,15 @@ class Buffer:
     device: torch.device
     strides: tuple[int, ...] | None = None
     """By default it is contiguous."""
+    cleared: bool = False
+    """Filled with zeros, which takes a launch."""
 
     def allocator(self) -> Callable[[], torch.Tensor]:
         """On a GPU, to be called while it is the current device."""
         layout = self.shape, self.strides or contiguous_strides(self.shape)
+        if self.cleared:
+            allocate = replace(self, cleared=False).allocator()
+            return lambda: allocate().zero_()
         if self.device.type == "cuda":
             return partial(cuda_allocator(), *layout, self.dtype)
         return partial(torch.empty_strided, *layout, dtype=self.dtype, device=self.device)
@@ -88,16 +94,18 @@ class ChainPlan:
     device: torch.device
     inputs: Sequence[str]
     buffers: Mapping[str, Buffer]
-    """Results and scratch memory. They are not cleared."""
+    """Results and scratch memory."""
     steps: Sequence[Step]
     results: Sequence[str]
     """It returns a tuple of several, a tensor for one, and None for none."""
+    tables: Mapping[str, Table] = field(default_factory=dict)
 
     def bind(self) -> Callable[..., Any]:
         index, current_device = _index_and_getter(self.device)
-        place = [None, *self.inputs, *self.buffers].index
+        place = [None, *self.tables, *self.inputs, *self.buffers].index
         with torch.cuda.device(index):
             steps = [(s.launch.bind(), itemgetter(*map(place, s.tensors))) for s in self.steps]
+        fixed = (None, *(table.on(self.device) for table in self.tables.values()))
         allocators = [buffer.allocator() for buffer in self.buffers.values()]
         results = itemgetter(*map(place, self.results)) if self.results else lambda _: None
 
@@ -105,7 +113,7 @@ class ChainPlan:
             if current_device() != index:
                 with torch.cuda.device(index):
                     return run(*inputs)
-            tensors = (None, *inputs, *[allocate() for allocate in allocators])
+            tensors = (*fixed, *inputs, *[allocate() for allocate in allocators])
             for launch, pick in steps:
                 launch(pick(tensors))
             return results(tensors)

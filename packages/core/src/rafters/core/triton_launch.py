@@ -18,10 +18,13 @@ from rafters.core.launch import BoundLaunch
 from rafters.core.torch_private import current_stream_getter
 
 _TRITON_TYPES = {
+    torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.bool: "u1",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }

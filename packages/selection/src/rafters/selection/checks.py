@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rafters.core.checks import check_tensor, checked_axis, checked_int
+from rafters.core.checks import check_device, check_tensor, checked_axis, checked_flag, checked_int
 from rafters.core.integers import ceil_div
 from rafters.core.out import check_out
 from rafters.core.plan_cache import Options
@@ -18,7 +18,7 @@ def check_topk(x: Tensor, k: Any, dim: Any, largest: Any, sorted: Any) -> Option
     k, dim = checked_int("k", k), checked_axis("dim", dim, x.ndim)
     if not 0 <= k <= width_of(x, dim):
         raise ValueError(f"k={k} is out of range for axis {dim} of x; use 0 to {width_of(x, dim)}")
-    return k, dim, _checked_flag("largest", largest), _checked_flag("sorted", sorted)
+    return k, dim, checked_flag("largest", largest), checked_flag("sorted", sorted)
 
 
 def check_indices(
@@ -52,8 +52,8 @@ def check_indices(
                 f"{pages} pages of page_size={page_size} to cover {width} columns"
             )
         _check_per_row("page_table, without its last axis,", page_table.shape[:-1], rows)
-        _check_device("page_table", page_table, scores)
-    return k, dim, _checked_flag("sort_indices", sort_indices), page_size, relative
+        check_device("page_table", page_table, "the scores", scores)
+    return k, dim, checked_flag("sort_indices", sort_indices), page_size, relative
 
 
 def check_indices_out(*arguments: Any) -> Options:
@@ -66,7 +66,7 @@ def check_indices_out(*arguments: Any) -> Options:
 def check_bound(name: str, bound: Tensor, rows: Sequence[int], scores: Tensor) -> None:
     check_tensor(name, bound, (torch.int32, torch.int64))
     _check_per_row(name, bound.shape, rows)
-    _check_device(name, bound, scores)
+    check_device(name, bound, "the scores", scores)
 
 
 def checked_count(name: str, value: Any, least: int) -> int:
@@ -76,12 +76,6 @@ def checked_count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def _checked_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, got {value!r}")
-    return value
-
-
 def _check_per_row(name: str, shape: Sequence[int], rows: Sequence[int]) -> None:
     pairs = zip(reversed(shape), reversed(rows), strict=False)
     if len(shape) > len(rows) or any(own != size and own != 1 for own, size in pairs):
@@ -89,8 +83,3 @@ def _check_per_row(name: str, shape: Sequence[int], rows: Sequence[int]) -> None
             f"{name} has shape {tuple(shape)}, and must broadcast to {tuple(rows)}, "
             "the shape of the scores without their axis of columns"
         )
-
-
-def _check_device(name: str, x: Tensor, scores: Tensor) -> None:
-    if x.device != scores.device:
-        raise ValueError(f"{name} is on {x.device}; move it to {scores.device}, with the scores")

@@ -5,14 +5,12 @@ from pathlib import Path
 
 from rafters.core.backend import gpu, hopper_refusal
 from rafters.core.compiler import Program, Setting
-from rafters.core.device import MAX_BLOCKS
+from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER
 from rafters.core.integers import previous_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.plan import ChainPlan, Step
 from rafters.selection.problem import INT32_LIMIT, STRIDED, Problem
 
-_MAX_CLUSTER, _PORTABLE_CLUSTER = 16, 8
-_MAX_GPCS = 8
 _MAX_GROUP = 8
 
 
@@ -31,17 +29,13 @@ def memory_refusal(problem: Problem, shared_bytes: int) -> str | None:
 def cluster_refusal(problem: Problem) -> str | None:
     if reason := hopper_refusal(problem):
         return reason
-    if problem.rows > MAX_BLOCKS // _MAX_CLUSTER:
-        return f"it takes up to {MAX_BLOCKS // _MAX_CLUSTER} rows, not {problem.rows}"
+    if problem.rows > MAX_BLOCKS // MAX_CLUSTER:
+        return f"it takes up to {MAX_BLOCKS // MAX_CLUSTER} rows, not {problem.rows}"
     return None
 
 
 def largest_cluster(problem: Problem) -> int:
-    """Of blocks that fill an SM each. A cluster lies in one GPC, and a cut-down GPU's are small."""
-    if cluster_refusal(problem):
-        return 1
-    has_large_gpc = gpu(problem).sm_count > _MAX_GPCS * (_MAX_CLUSTER - 1)
-    return _MAX_CLUSTER if has_large_gpc else _PORTABLE_CLUSTER
+    return 1 if cluster_refusal(problem) else gpu(problem).largest_cluster
 
 
 def interleaved_rows(problem: Problem) -> int:

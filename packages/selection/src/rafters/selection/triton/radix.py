@@ -11,19 +11,11 @@ import triton.language as tl
 from rafters.core.integers import ceil_div
 from rafters.core.plan import ChainPlan, Step
 from rafters.core.triton_launch import Pointer, TritonLaunch
+from rafters.core.triton_rows import row_offset
 from rafters.selection.problem import INPUTS, Order, Problem
 
 _WARP_COLUMNS = 256  # of a tile
 _RANKED = 64  # the side of a tile of pairs
-
-
-@triton.jit
-def row_offset(row: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    offset = row * 0
-    for axis in tl.static_range(len(sizes) - 1):
-        offset += row % sizes[axis] * strides[axis + 1]
-        row = row // sizes[axis]
-    return offset + row * strides[len(sizes)]
 
 
 @triton.jit

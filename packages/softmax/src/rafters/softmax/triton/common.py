@@ -13,20 +13,14 @@ Every kernel takes its tensors, then `count` rows of `width` columns, the `sizes
 import triton
 import triton.language as tl
 
+from rafters.core.triton_rows import known_multiple, row_offset
+
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
 def tile_rows(ROWS: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-
-
-@triton.jit
-def known_multiple(value: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
-    """The same value, in a form from which the compiler sees that PACK divides it."""
-    if PACK > 1:
-        value = value // PACK * PACK
-    return value
 
 
 @triton.jit
@@ -41,11 +35,7 @@ def addresses(
     tensor: tl.tensor, rows: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
     PACK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    offsets = tl.zeros_like(rows)
-    for axis in tl.static_range(len(sizes) - 1):
-        offsets += rows % sizes[axis] * strides[axis + 1]
-        rows = rows // sizes[axis]
-    offsets = known_multiple(offsets + rows * strides[len(sizes)], PACK)
+    offsets = known_multiple(row_offset(rows, sizes, strides), PACK)
     if PACK == 0:
         columns = columns * strides[0]
     return tensor + offsets[:, None] + columns[None, :]

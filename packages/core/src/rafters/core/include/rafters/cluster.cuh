@@ -1,4 +1,4 @@
-// Hopper's thread block clusters: barriers, and stores to another block's shared memory.
+// Hopper's thread block clusters: barriers, and access to another block's shared memory.
 #pragma once
 #include <rafters/memory.cuh>
 
@@ -25,6 +25,28 @@ __device__ inline u32 peer_address(const void* shared, u32 rank) {
       : "=r"(address)
       : "r"(shared_address(shared)), "r"(rank));
   return address;
+}
+
+// Reads block `rank`'s copy of `source`.
+template <int N>
+__device__ Pack<float, N> load_from_peer(u32 rank, const float* source) {
+  Pack<float, N> pack;
+  u32* w = pack.words;
+  const u32 address = peer_address(source, rank);
+  if constexpr (N == 4) {
+    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(address)
+                 : "memory");
+  } else if constexpr (N == 2) {
+    asm volatile("ld.shared::cluster.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(w[0]), "=r"(w[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(w[0]) : "r"(address) : "memory");
+  }
+  return pack;
 }
 
 // Lives in shared memory. A phase ends when its arrivals and its expected bytes are all in.

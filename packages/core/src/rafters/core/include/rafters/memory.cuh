@@ -49,6 +49,7 @@ __device__ Pack<T, N> load(const T* source) {
   } else if constexpr (pack.BYTES == 4) {
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(source));
   } else {
+    static_assert(pack.BYTES == 2, "no kernel loads single bytes");
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(source));
   }
   return pack;
@@ -63,6 +64,13 @@ __device__ Pack<T, 16 / sizeof(T)> load_evicting_first(const T* source) {
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                : "l"(source));
   return pack;
+}
+
+// Asks L2 for a multiple of 16 aligned bytes. Unlike a load, this holds no line of L1.
+__device__ inline void prefetch(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#endif
 }
 
 // Element by element: any alignment, any stride.
@@ -92,8 +100,10 @@ __device__ void store(T* target, const Pack<T, N>& pack) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(w[0]), "r"(w[1]));
   } else if constexpr (Pack<T, N>::BYTES == 4) {
     asm volatile("st.global.b32 [%0], %1;" ::"l"(target), "r"(w[0]));
-  } else {
+  } else if constexpr (Pack<T, N>::BYTES == 2) {
     asm volatile("st.global.u16 [%0], %1;" ::"l"(target), "r"(w[0]));
+  } else {
+    asm volatile("st.global.u8 [%0], %1;" ::"l"(target), "r"(w[0]));
   }
 }
 
@@ -118,6 +128,14 @@ __device__ inline u32 add_shared(u32* counter, u32 amount) {
                : "=r"(before)
                : "r"(shared_address(counter)), "r"(amount)
                : "memory");
+  return before;
+}
+
+// Counts one, and returns the count before. The compiler would make `atomicAdd` a warp's, and wait
+// for it on the spot.
+__device__ inline u32 draw_ticket(u32* counter) {
+  u32 before;
+  asm volatile("atom.global.inc.u32 %0, [%1], 0xfffffffe;" : "=r"(before) : "l"(counter));
   return before;
 }
 

@@ -11,9 +11,14 @@ using u64 = unsigned long long;
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e4m3 { unsigned char bits; };
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Chooser { using type = A; };
+template <class A, class B> struct Chooser<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Choice = typename Chooser<FIRST, A, B>::type;
 
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr double LOG2_E = 1.4426950408889634;
@@ -47,7 +52,7 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   static constexpr int SIZE = N;
   static constexpr int BYTES = N * sizeof(T);
   static constexpr int WORDS = (BYTES + 3) / 4;
-  static_assert(BYTES == 2 || BYTES == 4 || BYTES == 8 || BYTES == 16, "a pack is one access");
+  static_assert(BYTES <= 16 && (BYTES & (BYTES - 1)) == 0, "a pack is one access");
 
   u32 words[WORDS];
 
