@@ -15,6 +15,7 @@ def settings():
 
 before = settings()
 import rafters.core, rafters.softmax, rafters.attention.compat, rafters.selection.compat
+import rafters.linalg
 rafters.core.backends("softmax")
 print(settings() == before, torch.cuda.is_initialized())
 print([name for name in ("cuda.core", "triton", "rafters.bench") if name in sys.modules])

@@ -1,0 +1,1 @@
+"""The fast Hadamard transform."""

@@ -1,0 +1,1 @@
+"""The CUDA kernels, each beside its launcher."""
