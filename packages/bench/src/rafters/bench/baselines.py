@@ -3,6 +3,7 @@
 import functools
 import importlib
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 from rich.text import Text
@@ -16,9 +17,17 @@ class Baseline:
     modules: tuple[str, ...]
     is_locked: bool = True
     """Whether `baselines.lock` brings it."""
+    function: str = ""
+    """If set, any one of the modules will do that has this."""
 
 
 _SGLANG = Baseline("sglang", ("sglang.kernels.ops.attention.dsv4",), is_locked=False)
+_SGLANG_HADAMARD = Baseline(
+    "sglang",
+    ("sglang.kernels.ops.quantization.hadamard", "sglang.jit_kernel.hadamard", "sgl_kernel"),
+    is_locked=False,
+    function="hadamard_transform",
+)
 
 BASELINES = {
     "torch": Baseline("torch", ()),
@@ -31,6 +40,10 @@ BASELINES = {
     "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), is_locked=False),
     "sglang paged": _SGLANG,
     "sglang ragged": _SGLANG,
+    "sglang": _SGLANG_HADAMARD,
+    "sglang separate": _SGLANG_HADAMARD,
+    "separate": Baseline("triton", ("triton",)),
+    "dense": Baseline("torch", ()),
 }
 
 # A copy reads and writes its first input's size. Which of a pair is faster depends on that size.
@@ -49,11 +62,28 @@ def why_missing(name: str) -> str | None:
     """Why a baseline cannot be imported; None if it can."""
     baseline = BASELINES[name]
     try:
-        for module in baseline.modules:
-            importlib.import_module(module)
+        if baseline.function:
+            home_of(name)
+        else:
+            for module in baseline.modules:
+                importlib.import_module(module)
     except Exception as error:  # a library built for another torch raises anything
         return f"{summary(error)} (it comes with {baseline.distribution})"
     return None
+
+
+def home_of(name: str) -> ModuleType:
+    """The first of a baseline's modules that has its function, which moves between releases."""
+    baseline, errors = BASELINES[name], []
+    for path in baseline.modules:
+        try:
+            module = importlib.import_module(path)
+            getattr(module, baseline.function)
+        except Exception as error:
+            errors.append(error)
+        else:
+            return module
+    raise errors[0]
 
 
 def compiled(function: Call) -> Call:

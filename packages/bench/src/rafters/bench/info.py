@@ -8,6 +8,7 @@ from rafters.bench.baselines import BASELINES, why_missing
 from rafters.bench.tables import Table
 from rafters.core import cache_dir
 from rafters.core.device import gpu_of
+from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.selection.ops import TOPK
 from rafters.softmax.ops import SOFTMAX
 
@@ -24,6 +25,7 @@ def tables() -> list[Table]:
         "softmax": SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)),
         "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
         "topk, topk_indices": TOPK.refusals((probe,), (2, -1, True, True)),
+        "hadamard_*": HADAMARD.refusals((probe.new_empty(1, 4096),), (1.0,)),
     }
     backends = [
         [operator, name, reason or "usable"]

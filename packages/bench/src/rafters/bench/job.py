@@ -21,7 +21,8 @@ class Job(Protocol):
         """The result in float64."""
 
     def call(self, implementation: str) -> Call:
-        """Ours or a baseline, as a function of the inputs. Its `detail`, if any, is reported."""
+        """Ours or a baseline, as a function of the inputs. Its `detail`, if any, is reported. One
+        that computes an equivalent function, but not the same, brings its own `oracle`."""
 
     def kernel(self, backend: str) -> str:
         """The full name of what `backend` runs. Raises ValueError if it refuses the inputs."""

@@ -14,18 +14,18 @@ from rafters.bench.workload import OURS, READ_CEILINGS, backend_of, is_baseline,
 
 _BASELINE_TOLERANCE = 1e-4  # they never promised ours, and rounding must not rule one out
 
-Check = Callable[[Inputs, bool], tuple[float | None, str | None]]
-"""From results, and whether they are ours, to their error and what is wrong with them."""
+Check = Callable[[Inputs, Inputs, bool], tuple[float | None, str | None]]
+"""From results, their oracle and whether they are ours, to their error and their fault."""
 
 
 class Judge:
     def __init__(self, job: Job) -> None:
-        self._job, oracle = job, tensors_of(job.oracle())
+        self._job, self._oracle = job, tensors_of(job.oracle())
         self._check: Check
         if isinstance(job, Exact):
-            self._check = lambda results, ours: (None, job.fault(results, oracle, ours))
+            self._check = lambda *compared: (None, job.fault(*compared))
         else:
-            self._check = _within_tolerance(job, oracle)
+            self._check = _within_tolerance(job, self._oracle)
 
     def examine(self, name: str, work: int = 0) -> tuple[Measurement, Call | None]:
         """A measurement that lacks only its samples, and the call to time if there is one."""
@@ -47,29 +47,30 @@ class Judge:
 
         call(*job.inputs)  # compiles
         results, extra_bytes = _with_extra_memory(call, job.inputs)
-        error, fault = self._check(results, is_ours(name))
+        oracle = tensors_of(call.oracle()) if hasattr(call, "oracle") else self._oracle
+        error, fault = self._check(results, oracle, is_ours(name))
         if fault:
             return Measurement(name, "wrong", fault, error=error), None
         kernel = kernel or getattr(call, "detail", "")
         return Measurement(name, "ok", kernel, work, error, extra_bytes), call
 
 
-def _within_tolerance(job: Job, oracle: Inputs) -> Check:
+def _within_tolerance(job: Job, usual_oracle: Inputs) -> Check:
     def part(tensors: Inputs) -> Inputs:
         return job.part(tensors) if isinstance(job, PartlyChecked) else tensors
 
-    def error_of(results: Inputs) -> float:
+    def error_of(results: Inputs, oracle: Inputs) -> float:
         return max(relative_error(*pair) for pair in zip(results, oracle, strict=True))
 
     plain = tensors_of(job.call(f"{OURS}:torch")(*part(job.inputs)))
-    plain_error = error_of(plain)
+    plain_error = error_of(plain, usual_oracle)
     # A broken torch backend must not loosen the bound on everything else.
     plain_error = plain_error if plain_error < 0.1 else 0.0
     promised = tolerance(plain_error, plain[0].dtype, gradient=job.is_gradient)
     promised += job.slack if isinstance(job, PartlyChecked) else 0.0
 
-    def check(results: Inputs, ours: bool) -> tuple[float | None, str | None]:
-        error = error_of(part(results))
+    def check(results: Inputs, oracle: Inputs, ours: bool) -> tuple[float | None, str | None]:
+        error = error_of(part(results), oracle)
         bound = promised if ours else max(promised, _BASELINE_TOLERANCE)
         fault = f"error {error:.2g}, allowed {bound:.2g}" if error > bound else None
         return error if error < math.inf else None, fault

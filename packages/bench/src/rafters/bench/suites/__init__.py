@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rafters.bench.suites.attention import series as attention
+from rafters.bench.suites.hadamard import series as hadamard
 from rafters.bench.suites.softmax import series as softmax
 from rafters.bench.suites.topk import series as topk
 from rafters.bench.workload import Series
@@ -12,9 +13,10 @@ SUITES: dict[str, tuple[Series, ...]] = {
     "softmax": softmax.SERIES,
     "attention": attention.SERIES,
     "topk": topk.SERIES,
+    "hadamard": hadamard.SERIES,
 }
 
-_SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex")
+_SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex", "separate", "sglang separate")
 
 
 def select(

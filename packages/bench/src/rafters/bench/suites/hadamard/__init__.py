@@ -1,0 +1,3 @@
+"""The Hadamard suite."""
+
+PACKAGE = "rafters.linalg"
