@@ -65,7 +65,9 @@ def checked_finite(name: str, value: Any) -> float:
         value, (numbers.Real, torch.SymFloat, torch.SymInt)
     ):
         raise TypeError(f"{name} must be a Python number, got {value!r}")
-    number: Any = value
+    # NumPy's narrow floats would overflow in the comparison, and a huge int in `float`.
+    is_plain = isinstance(value, (int, float, torch.SymFloat, torch.SymInt))
+    number: Any = value if is_plain else float(value)
     if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
         raise ValueError(f"{name} must be finite, got {value!r}")
     return float(value)
