@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from rafters.bench import baselines, runner, suites
+from rafters.bench import baselines, runner, suites, timer
 from rafters.bench.job import job_of
 from rafters.bench.suites.hadamard import rivals
 from rafters.linalg import hadamard_matrix, hadamard_rotate
@@ -38,6 +38,25 @@ def test_the_dense_matrix_is_scipys():
 def test_rotations_are_checked(changes, dense):
     series = small("models", ("rafters", "dense"), **changes)
     assert [m.status for m in measurements(series)] == ["ok", dense]
+
+
+def test_the_dense_product_takes_no_turns_with_the_others(monkeypatch):
+    groups, interleave = [], timer.interleave
+
+    def spy(timers, samples):
+        groups.extend([list(timers)] if timers else [])
+        return interleave(timers, samples)
+
+    monkeypatch.setattr(timer, "interleave", spy)
+    names = ("rafters", "dense", "copy")
+    assert tuple(m.implementation for m in measurements(small("models", names))) == names
+    assert groups == [["rafters", "copy"], ["dense"]]
+
+
+@pytest.mark.gpu
+def test_float8_results_are_timed():
+    (measurement,) = measurements(replace(small("quantize"), device="cuda"))
+    assert (measurement.status, len(measurement.samples)) == ("ok", 1)
 
 
 @pytest.fixture

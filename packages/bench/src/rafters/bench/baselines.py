@@ -19,6 +19,8 @@ class Baseline:
     """Whether `baselines.lock` brings it."""
     function: str = ""
     """If set, any one of the modules will do that has this."""
+    lowers_clocks: bool = False
+    """It draws so much power that whatever took turns with it would run slowly."""
 
 
 _SGLANG = Baseline("sglang", ("sglang.kernels.ops.attention.dsv4",), is_locked=False)
@@ -43,7 +45,7 @@ BASELINES = {
     "sglang": _SGLANG_HADAMARD,
     "sglang separate": _SGLANG_HADAMARD,
     "separate": Baseline("triton", ("triton",)),
-    "dense": Baseline("torch", ()),
+    "dense": Baseline("torch", (), lowers_clocks=True),
 }
 
 # A copy reads and writes its first input's size. Which of a pair is faster depends on that size.

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 import torch
 
 from rafters.bench import environment, timer
-from rafters.bench.baselines import summary
+from rafters.bench.baselines import BASELINES, summary
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
 from rafters.bench.results import Case, Measurement, Run, SeriesResult
-from rafters.bench.timer import DeviceTimer, Timer, WallTimer
+from rafters.bench.timer import DeviceTimer, Inputs, Timer, WallTimer
 from rafters.bench.workload import Series, Workload
 
 SAMPLES = 15
@@ -70,18 +70,34 @@ def _measure_all(
     rotation = [job.inputs, *(tuple(x.clone() for x in job.inputs) for _ in range(copies - 1))]
     work = workload.bytes if series.unit == "GB/s" else workload.flops
 
+    hungry = [n for n in series.implementations if n in BASELINES and BASELINES[n].lowers_clocks]
+    measurements: dict[str, Measurement] = {}
+    for names in ([n for n in series.implementations if n not in hungry], hungry):
+        measurements |= _in_turns(names, judge, rotation, work, workload.eager, samples)
+    return [measurements[name] for name in series.implementations]
+
+
+def _in_turns(
+    names: Sequence[str],
+    judge: Judge,
+    rotation: Sequence[Inputs],
+    work: int,
+    eager: bool,
+    samples: int,
+) -> dict[str, Measurement]:
+    inputs = rotation[0]
     measurements: dict[str, Measurement] = {}
     timers: dict[str, Timer] = {}
     eager_timers: dict[str, Timer] = {}
-    for name in series.implementations:
+    for name in names:
         try:
             measurements[name], call = judge.examine(name, work)
             if call is None:
                 continue
-            on_gpu = series.device == "cuda"
-            timers[name] = DeviceTimer(call, rotation) if on_gpu else WallTimer(call, job.inputs)
-            if workload.eager:
-                eager_timers[name] = WallTimer(call, job.inputs)
+            on_gpu = inputs[0].is_cuda
+            timers[name] = DeviceTimer(call, rotation) if on_gpu else WallTimer(call, inputs)
+            if eager:
+                eager_timers[name] = WallTimer(call, inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # one implementation's failure must not cost the whole run
@@ -92,7 +108,7 @@ def _measure_all(
         measurements[name].samples = _rounded(taken)
     for name, taken in timer.interleave(eager_timers, samples).items():
         measurements[name].eager_samples = _rounded(taken)
-    return list(measurements.values())
+    return measurements
 
 
 def _rounded(samples: list[float]) -> list[float]:

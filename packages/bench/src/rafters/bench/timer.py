@@ -101,7 +101,7 @@ class DeviceTimer:
                 last = _rotate(call, copies, self._count)
             last.zero_()
             graph.replay()
-            if not last.any():
+            if not (last.view(torch.int8) if last.itemsize == 1 else last).any():  # for float8
                 raise RuntimeError("its kernels do not run on the current stream")
             self._run = graph.replay
             self._held = call, copies  # the graph has only the addresses of their tensors
