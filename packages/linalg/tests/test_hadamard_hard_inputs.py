@@ -1,5 +1,6 @@
 """Inputs that break other libraries."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,9 +95,21 @@ def test_nan_and_infinity_stay_in_their_block(backend, dtype, size):
 @each_dtype
 @pytest.mark.parametrize("width", [4, 256, 1536, 8192])
 def test_sums_do_not_overflow_where_results_fit(backend, dtype, width):
-    x = normal(2, width) / 8 * torch.finfo(dtype).max
-    x[0] = torch.finfo(dtype).max / width**0.5 / 2
-    assert check_rotation(x.to(dtype), backend).isfinite().all()
+    x = normal(3, width) / 8
+    x[0] = 1 / width**0.5 / 2
+    x[1] = exact_rotation(random_signs(width), inverse=True) * 0.9  # every result is near the limit
+    x[1] /= x[1].abs().max().clamp(min=1)
+    assert check_rotation((x * torch.finfo(dtype).max).to(dtype), backend).isfinite().all()
+
+
+@each_family
+def test_partial_sums_of_a_base_do_not_overflow(backend):
+    """Inputs and results are all just within the limit, and some partial sums are not."""
+    base = torch.kron(*[1 - 2 * torch.eye(4, device=DEVICE)] * 2)
+    x = torch.stack([random_signs(16) for _ in range(2000)])
+    x = x[exact_rotation(x, base=base).abs().amax(1) <= 1] * 0.99 * torch.finfo(F32).max
+    assert len(x) > 5
+    assert check_rotation(x, backend, base=base).isfinite().all()
 
 
 @each_family
@@ -130,6 +143,13 @@ def test_scales_beyond_float32(size, scale):
     assert check_transform(x, "auto", scale).abs().min() > 0
     with pytest.raises(ValueError, match="scale"):
         hadamard_transform(x, scale, backend="triton")
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpys_numbers():
+    x = torch.ones(4)
+    assert hadamard_transform(x, np.float16(0.5)).tolist() == [2, 0, 0, 0]
+    assert hadamard_rotate(x, block_size=np.int32(4)).tolist() == [2, 0, 0, 0]
 
 
 def test_float64():

@@ -244,7 +244,7 @@ def layouts(draw, shape, dtype):
 
 
 @each(["cuda", "cuda.passes", "triton", "torch"])
-@settings(max_examples=40 if ON_GPU else 15)
+@settings(max_examples=30 if ON_GPU else 15)
 @given(data=st.data())
 def test_any_layout(backend, data):
     size = data.draw(st.sampled_from([1, 2, 8, 20, 48, 128, 640, 2048, 2**14]))

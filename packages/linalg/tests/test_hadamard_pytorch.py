@@ -57,6 +57,8 @@ def test_higher_and_forward_derivatives():
 def test_function_transforms():
     x = normal(3, 44)
     torch.testing.assert_close(torch.vmap(hadamard_rotate)(x), hadamard_rotate(x))
+    traced = torch.compile(torch.vmap(hadamard_rotate), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(traced(x), hadamard_rotate(x))
     jacobian = torch.func.jacrev(hadamard_rotate)(x[0])
     torch.testing.assert_close(jacobian.T, hadamard_rotate(torch.eye(44, device=DEVICE)))
     quantize = partial(hadamard_quantize, group_size=4, pow2_scale=True)

@@ -1,10 +1,12 @@
 """Every use of PyTorch's private interfaces. The public twins cost microseconds or do not exist."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+_F = TypeVar("_F")
 
 _C: Any = torch._C
 _has_function_mode = _C._is_torch_function_mode_enabled
@@ -54,6 +56,12 @@ def is_intercepted() -> bool:
     """Whether a transform, a mode or a tracer on this thread must see operator calls."""
     has_mode = _C._len_torch_dispatch_stack() or _has_function_mode()
     return bool(has_mode or _C._is_tracing() or is_transformed())
+
+
+def constant_when_traced(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def plain_apply(function: Any) -> Callable[..., Any]:

@@ -15,19 +15,20 @@ def _torch(problem: Problem) -> Plan:
     return TorchPlan(problem.definition)
 
 
+_kernel = partial(kernel_row, _torch)
+
+
 def _extreme_scale(problem: Problem) -> str | None:
     if problem.transform.extreme:
-        return (
-            f"it takes a scale of 0, or of magnitude 2^-80 to 2^80, not {problem.transform.scale}"
-        )
+        scale = problem.transform.scale
+        return f"it takes a scale of 0, or of magnitude 2^-80 to 2^80, not {scale}"
     return None
 
 
 def _cuda(
     name: str, split: Callable[[Problem], Any], *refusals: Any, **preferred: Any
 ) -> Backend[Problem]:
-    return kernel_row(
-        _torch,
+    return _kernel(
         name,
         lambda problem: plans.plan(split(problem)),
         _extreme_scale,
@@ -42,8 +43,6 @@ def _triton(function: str) -> Callable[[Problem], Any]:
     module = "rafters.linalg.hadamard.triton.plans"
     return lambda problem: getattr(importlib.import_module(module), function)(problem)
 
-
-_kernel = partial(kernel_row, _torch)
 
 TABLE = (
     _cuda(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rafters.core.torch_private import constant_when_traced
 from rafters.linalg.hadamard.matrices import default_base
 from rafters.linalg.hadamard.transform import LEAST_PEAK, Call, Quantizer, Transform
 
@@ -34,7 +35,7 @@ def apply(x: Tensor, signs: Tensor | None, base: Tensor | None, transform: Trans
     y = pad(y, (0, -x.shape[-1] % transform.size))
     y = y.reshape(-1, transform.order or 1, 2**transform.bits)
     if transform.order:
-        base = default_base(transform.order).on(x.device) if base is None else base
+        base = _default_base(transform.order, x.device) if base is None else base
         y = _product(base.T if transform.inverse else base, y)
     for bit in range(transform.bits):
         low, high = y.reshape(-1, 2, 2**bit).unbind(1)
@@ -60,6 +61,17 @@ def quantize(y: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
     if quantizer.dtype == torch.int8:
         codes = codes.round().nan_to_num(0)
     return codes.flatten(-2).to(quantizer.dtype), scales
+
+
+def _default_base(order: int, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling():  # a `torch.func` transform brings the tracer in here
+        return torch.tensor(_entries(order), device=device).view(order, order)
+    return default_base(order).on(device)
+
+
+@constant_when_traced
+def _entries(order: int) -> tuple[float, ...]:
+    return tuple(memoryview(default_base(order).entries).cast("f"))
 
 
 def _product(matrix: Tensor, columns: Tensor) -> Tensor:

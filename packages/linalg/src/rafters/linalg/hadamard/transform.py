@@ -53,6 +53,8 @@ class Transform:
             before = 1 / next_power_of_two(self.size)
         else:
             before = min(math.ldexp(0.5, math.frexp(self.scale)[1]), 1.0)
+            if self.order:  # its partial sums can be sqrt(order) times the largest result
+                before /= next_power_of_two(math.ceil(self.order**0.5))
         return before, self.scale / before
 
 
@@ -89,9 +91,11 @@ def rotation(width: int, block_size: int | None, base: Tensor | None, inverse: b
         if order > 2 and order % 4:
             raise ValueError(f"base has order {order}; a Hadamard matrix has 1, 2 or 4 * k rows")
         if size % order or not is_power_of_two(size // order):
+            fitting = default_order(size)
+            or_else = f", or a base of order {fitting}" if size % fitting == 0 else ""
             raise ValueError(
                 f"base has order {order}, and {subject}, which is not {order} times a power of "
-                f"two; use a block_size that is, or a base of order {default_order(size)}"
+                f"two; use a block_size that is{or_else}"
             )
         return Transform(size, size**-0.5, order, inverse)
     if not _has_matrix(size):
@@ -99,9 +103,8 @@ def rotation(width: int, block_size: int | None, base: Tensor | None, inverse: b
             f"{subject}, for which no Hadamard matrix is known; pass a base of your own, or one "
             f"of these as block_size: {', '.join(map(str, _block_sizes(int(width))))}"
         )
-    return Transform(
-        size, size**-0.5, None if is_power_of_two(size) else default_order(size), inverse
-    )
+    order = default_order(size)
+    return Transform(size, size**-0.5, order if order > 1 else None, inverse)
 
 
 def _has_matrix(size: int) -> bool:

@@ -20,9 +20,20 @@ struct View {
   i64 strides[AXES];
 };
 
+struct Axis {
+  u64 size;
+  u64 inverse;  // (2^64 - 1) / size
+
+  // `/` would branch, and then each round would divide anew.
+  __device__ u64 divide(u64 x) const {
+    const u64 guess = __umul64hi(x, inverse);
+    return guess + (x - guess * size >= size);
+  }
+};
+
 struct Arguments {
   View source, target, columns;
-  u64 sizes[AXES];
+  Axis axes[AXES];
   u64 segments;
   i64 width;
   i64 sign_stride;
@@ -116,8 +127,8 @@ struct Place {
     target = column * (TARGET_STRIDED ? arguments.target.column_stride : 1);
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) {
-      const u64 rest = axis + 1 < AXES ? segment / arguments.sizes[axis] : 0;
-      const i64 along = segment - rest * arguments.sizes[axis];
+      const u64 rest = axis + 1 < AXES ? arguments.axes[axis].divide(segment) : 0;
+      const i64 along = segment - rest * arguments.axes[axis].size;
       source += along * arguments.source.strides[axis];
       target += along * arguments.target.strides[axis];
       column += along * arguments.columns.strides[axis];

@@ -19,7 +19,9 @@ class Schedule:
     blocks_per_sm: int = 1
     """What the compiler must leave registers for."""
     cluster: int = 1
+    """The blocks that share a segment. The last round holds the bits that number them."""
     persistent: bool = False
+    """A block takes one tile after another."""
     tensor_base: bool = False
     """The first round multiplies by the base. Lane bits 0 and 1 then pick a row of it."""
     outputs: int = 0

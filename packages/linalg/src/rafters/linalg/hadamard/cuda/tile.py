@@ -100,9 +100,9 @@ def _arguments(work: Pass, segments: Segments) -> bytes:
     views = (segments.source, segments.target, segments.columns)
     integers = [
         *(stride for view in views for stride in (view.column_stride, *view.batch_strides)),
-        *segments.sizes,
+        *(word for size in segments.sizes for word in (size, (2**64 - 1) // size)),
         segments.count,
         work.problem.width,
         work.signs.strides[0] if work.signs else 0,
     ]
-    return struct.pack(f"{len(integers)}q 2f", *integers, *work.factors)
+    return struct.pack(f"{len(integers)}Q 2f", *integers, *work.factors)

@@ -69,6 +69,7 @@ def _with_tensor_base(work: Pass) -> Iterator[Schedule]:
     order, bits = work.order, work.bits
     if work.source.dtype.itemsize != 2 or bits == 0 or order % 4 or order > _LARGEST_TENSOR_BASE:
         return
+    # A thread holds a quarter of the base's rows, so a larger base leaves it fewer columns.
     most_for_16_slots = 12 if work.signs else 28
     slot_bits = min(4 - sum(order > most for most in (most_for_16_slots, 60, 120)), bits)
     is_few = work.segments().count <= gpu(work.problem).sm_count * (1 if order > 120 else 2)
@@ -88,7 +89,8 @@ def _with_tensor_base(work: Pass) -> Iterator[Schedule]:
         ]
 
     # A large base takes long to load, so more rows share it, and blocks persist.
-    for least in (32,) if is_few else (512, 384, 256, 128, 32) if order > 120 else (128, 32):
+    least_threads = (512, 384, 256, 128, 32) if order > 120 else (128, 32)
+    for least in (32,) if is_few else least_threads:
         segments, threads = _sizes(work, order // 4 << slot_bits, least)
         is_alone = segments * work.size > _SHARED_BYTES_BESIDE_L1 // 8 and threads <= 256
         rounds = (_mask(range(slot_bits)), *later)
@@ -110,8 +112,8 @@ def _first_round(work: Pass, slot_bits: int, lanes: int) -> tuple[int, int, rang
     run = min(_run_bits(work), work.bits)
     lanes = 0 if work.skipped else clamp(work.bits - slot_bits, 0, lanes)
     todo = range(max(run + lanes, work.skipped), work.bits)
-    if run == 3 and slot_bits == 6 and lanes > 2:
-        # Shuffles that come last feed the stores one by one, and so need fewer registers.
+    if run == 3 and slot_bits == 6 and work.bits > 13:
+        # Registers are short, and shuffles that come last need fewer: each feeds a store.
         return _mask(range(run), range(run + 2, slot_bits + 2)), lanes, todo[slot_bits - run :]
     return _mask(range(run), todo[: slot_bits - run]), lanes, todo[slot_bits - run :]
 

@@ -52,7 +52,8 @@ def hadamard_tile(
     columns = (index % (1 << BITS)).to(tl.int64)
     if GAP:
         columns = columns % (1 << SKIPPED) + columns // (1 << SKIPPED) * (1 << SKIPPED + GAP)
-    starts = known_multiple(row_offset(segments, sizes, column_strides), 1 << SKIPPED)
+    starts = row_offset(segments, sizes, column_strides)
+    starts = known_multiple(starts, 1 << (SKIPPED if GAP else BITS))
     rows = tl.arange(0, ROWS)[:, None].to(tl.int64)
 
     y = tl.zeros((ROWS, SEGMENTS << BITS), tl.float32)
