@@ -71,8 +71,21 @@ def test_the_selection_example_runs():
     assert names["columns"][-1, :5].tolist() == [0, 1, 2, -1, -1]
 
 
+def test_the_hadamard_example_runs():
+    names = run_example("docs/hadamard.md")
+    x, weight = names["x"], names["weight"]
+    assert (names["y"] - x @ weight.T).abs().max() < 1e-2
+    assert (names["restored"] - x).abs().max() < 0.1 * x.abs().max()
+
+
 @pytest.mark.parametrize(
-    ("topic", "operator"), [("softmax", "softmax"), ("attention", "na2d"), ("selection", "topk")]
+    ("topic", "operator"),
+    [
+        ("softmax", "softmax"),
+        ("attention", "na2d"),
+        ("selection", "topk"),
+        ("hadamard", "hadamard_rotate"),
+    ],
 )
 def test_every_kernel_is_described(topic, operator):
     page = (ROOT / f"docs/{topic}.md").read_text()
