@@ -21,13 +21,10 @@ class Table:
     shape: tuple[int, ...]
     entries: bytes
 
-    def fresh(self) -> torch.Tensor:
-        """On the CPU, and the caller's to write."""
-        return torch.frombuffer(bytearray(self.entries), dtype=torch.float32).view(self.shape)
-
     def on(self, device: torch.device) -> torch.Tensor:
         if (gpu := gpu_of(device)) is None:
-            return self.fresh().to(device)
+            flat = torch.frombuffer(bytearray(self.entries), dtype=torch.float32)
+            return flat.view(self.shape).to(device)
         with torch.cuda.device(device):
             address = _upload(self.entries, gpu.index)
         interface = {"shape": self.shape, "typestr": "<f4", "data": (address, False), "version": 2}

@@ -20,3 +20,13 @@ def known_multiple(value: tl.tensor, PACK: tl.constexpr) -> tl.tensor:
     if PACK > 1:
         value = value // PACK * PACK
     return value
+
+
+@triton.jit
+def addresses(
+    tensor: tl.tensor, rows: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
+    PACK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`rows` and `columns` broadcast. PACK divides each row's offset; 0 means strided columns."""
+    offsets = known_multiple(row_offset(rows, sizes, strides), PACK)
+    return tensor + offsets + (columns if PACK else columns * strides[0])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rafters.core.backend import Backend, kernel_row
-from rafters.core.device import MAX_BLOCKS
+from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER
 from rafters.core.plan import Plan, TorchPlan
 from rafters.softmax import reference
 from rafters.softmax.cuda import block, cluster, columns, grid, online, three_pass, warp
@@ -32,8 +32,8 @@ def _triton(name: str) -> Planner:
 
 
 def _block_per_row(problem: Problem) -> str | None:
-    if problem.rows.count > MAX_BLOCKS // 16:
-        return f"it takes up to {MAX_BLOCKS // 16} rows, not {problem.rows.count}"
+    if problem.rows.count > MAX_BLOCKS // MAX_CLUSTER:
+        return f"it takes up to {MAX_BLOCKS // MAX_CLUSTER} rows, not {problem.rows.count}"
     return None
 
 

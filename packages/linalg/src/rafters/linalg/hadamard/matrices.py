@@ -33,13 +33,7 @@ def hadamard_matrix(
     """
     order = checked_int("order", order)
     check_dtype("dtype", dtype, SIGNED_DTYPES)
-    if (build := _construction(order)) is None:
-        near = range(max(order // 4 * 4 - 16, 4), max(order, 0) + 20, 4)
-        raise ValueError(
-            f"order={order} has no known Hadamard matrix; "
-            f"orders near it that do: {', '.join(str(n) for n in near if is_known(n))}"
-        )
-    return torch.as_tensor(build(), device=device).to(dtype)
+    return torch.as_tensor(_matrix(order), device=device).to(dtype)
 
 
 def check_hadamard(base: torch.Tensor) -> None:
@@ -75,9 +69,17 @@ def default_order(size: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def default_base(order: int) -> Table:
+    return Table((order, order), _matrix(order).astype(np.float32).tobytes())
+
+
+def _matrix(order: int) -> _Matrix:
     if (build := _construction(order)) is None:
-        raise ValueError(f"order={order} has no known Hadamard matrix")
-    return Table((order, order), build().astype(np.float32).tobytes())
+        near = range(max(order // 4 * 4 - 16, 4), max(order, 0) + 20, 4)
+        raise ValueError(
+            f"order={order} has no known Hadamard matrix; "
+            f"orders near it that do: {', '.join(str(n) for n in near if is_known(n))}"
+        )
+    return build()
 
 
 def _construction(order: int) -> Callable[[], _Matrix] | None:

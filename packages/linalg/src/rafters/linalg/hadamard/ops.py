@@ -66,8 +66,7 @@ def hadamard_rotate(
         out: as for `hadamard_transform`.
         backend: likewise.
     """
-    if signs is not None or base is not None:
-        check_no_gradient("a rotation gives it none", signs=signs, base=base)
+    _check_fixed(signs, base)
     if out is None:
         return ROTATE.call((x, signs, base), (block_size, inverse), backend)  # type: ignore[no-any-return]
     check_no_gradient("out= records none", x=x, out=out)
@@ -101,10 +100,14 @@ def hadamard_quantize(
         q, in the shape of x, and float32 scales `[..., width / group_size]`. A group that is not
         finite has a NaN scale, and its q is NaN, or 0 in int8.
     """
-    if signs is not None or base is not None:
-        check_no_gradient("a rotation gives it none", signs=signs, base=base)
+    _check_fixed(signs, base)
     options = (block_size, group_size, dtype, pow2_scale)
     return QUANTIZE.call((x, signs, base), options, backend)  # type: ignore[no-any-return]
+
+
+def _check_fixed(signs: Tensor | None, base: Tensor | None) -> None:
+    if signs is not None or base is not None:
+        check_no_gradient("a rotation gives it none", signs=signs, base=base)
 
 
 def _transform(x: Tensor, scale: float, **out: Tensor) -> Call:

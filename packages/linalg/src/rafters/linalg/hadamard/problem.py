@@ -1,7 +1,7 @@
 """What a kernel's launcher knows about a call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -65,8 +65,7 @@ class Problem:
         if not (order := self.transform.order):
             return None
         base = self.inputs.get("base") or Strided(DEFAULT_BASE, torch.float32, (order, 1))
-        strides = base.strides[::-1] if self.transform.inverse else base.strides
-        return Strided(base.name, base.dtype, strides, base.misalignment)
+        return replace(base, strides=base.strides[::-1]) if self.transform.inverse else base
 
     def contiguous(self, name: str, dtype: torch.dtype) -> Strided:
         return Strided(name, dtype, contiguous_strides(self.shape))

@@ -73,8 +73,7 @@ def single_launch(
     launch = CudaLaunch(
         target, program, blocks, threads, arguments, shared_bytes, cluster, overlap=True
     )
-    # The kernel never follows the pointer of a tensor that the call lacks.
-    tensors = [name if name in problem.views else "scores" for name in STRIDED]
+    tensors = [name if name in problem.views else None for name in STRIDED]
     return problem.chain(Step(launch, tensors + ["values"] * problem.has_values))
 
 

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from rafters.core.backend import hopper_refusal
-from rafters.core.device import WARP
+from rafters.core.device import MAX_CLUSTER, WARP
 from rafters.core.integers import clamp, previous_power_of_two
 from rafters.core.plan import KernelPlan
 from rafters.softmax.cuda.plan import MAX_THREADS, Tile, full_packs, gpu, launch, row_pack, tile_of
 from rafters.softmax.problem import Problem
 
-_MAX_CLUSTER = 16
 _MIN_THREADS = 128  # smaller blocks are bound by the rate at which they start
 
 
@@ -32,13 +31,13 @@ def choose_tile(problem: Problem) -> tuple[Tile, int]:
     """The tile, and the blocks in a cluster. Small blocks win, until the cluster is full."""
     pack = row_pack(problem)
     full, half = (tile_of(problem, pack, full_packs(problem, pack) // n) for n in (1, 2))
-    leaves_sms_idle = problem.rows.count * _MAX_CLUSTER <= gpu(problem).sm_count
+    leaves_sms_idle = problem.rows.count * MAX_CLUSTER <= gpu(problem).sm_count
     is_short = problem.width <= 16384 or (
-        leaves_sms_idle and half.threads(problem.width, _MAX_CLUSTER) <= MAX_THREADS // 2
+        leaves_sms_idle and half.threads(problem.width, MAX_CLUSTER) <= MAX_THREADS // 2
     )
     tile = half if is_short else full
     size = previous_power_of_two(tile.threads(problem.width) // _MIN_THREADS)
-    return tile, clamp(size, 2, _MAX_CLUSTER)
+    return tile, clamp(size, 2, MAX_CLUSTER)
 
 
 def plan(problem: Problem) -> KernelPlan:

@@ -13,7 +13,8 @@ Every kernel takes its tensors, then `count` rows of `width` columns, the `sizes
 import triton
 import triton.language as tl
 
-from rafters.core.triton_rows import known_multiple, row_offset
+from rafters.core import triton_rows
+from rafters.core.triton_rows import known_multiple
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -35,10 +36,7 @@ def addresses(
     tensor: tl.tensor, rows: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
     PACK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    offsets = known_multiple(row_offset(rows, sizes, strides), PACK)
-    if PACK == 0:
-        columns = columns * strides[0]
-    return tensor + offsets[:, None] + columns[None, :]
+    return triton_rows.addresses(tensor, rows[:, None], columns[None, :], sizes, strides, PACK)
 
 
 @triton.jit

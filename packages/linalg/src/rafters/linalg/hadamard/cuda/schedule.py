@@ -28,6 +28,11 @@ class Schedule:
     """If not 0, the last round multiplies by the base, and a task has so many of its rows."""
 
 
+def part_size(work: Pass, schedule: Schedule) -> int:
+    """The elements of a tile that one block holds."""
+    return schedule.segments * work.size // schedule.cluster
+
+
 def shared_bytes(work: Pass, schedule: Schedule) -> int:
     peaks = schedule.segments * work.size // work.quantizer.group_size if work.quantizer else 0
     return 4 * (words_before_peaks(work, schedule) + peaks)
@@ -35,6 +40,5 @@ def shared_bytes(work: Pass, schedule: Schedule) -> int:
 
 def words_before_peaks(work: Pass, schedule: Schedule) -> int:
     """The block's part of the tile, then the base's fragments."""
-    part = schedule.segments * work.size // schedule.cluster
     fragments = ceil_div(work.order, 16) * ceil_div(work.order, 8) * WARP * 2
-    return part * (len(schedule.rounds) > 1) + fragments * schedule.tensor_base
+    return part_size(work, schedule) * (len(schedule.rounds) > 1) + fragments * schedule.tensor_base

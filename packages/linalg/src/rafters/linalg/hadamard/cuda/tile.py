@@ -12,7 +12,12 @@ from rafters.core.launch import CudaLaunch
 from rafters.core.layout import merged_axes
 from rafters.core.plan import Step
 from rafters.linalg.hadamard.cuda.banks import swizzle
-from rafters.linalg.hadamard.cuda.schedule import Schedule, shared_bytes, words_before_peaks
+from rafters.linalg.hadamard.cuda.schedule import (
+    Schedule,
+    part_size,
+    shared_bytes,
+    words_before_peaks,
+)
 from rafters.linalg.hadamard.passes import Pass, Segments
 
 # How far ahead L2 is filled: past the tiles in flight. Much farther, and lines leave unused.
@@ -42,10 +47,7 @@ def step(work: Pass, schedule: Schedule) -> Step:
 
 def _settings(work: Pass, schedule: Schedule, segments: Segments) -> dict[str, Setting]:
     signs, base, quantizer = work.signs, work.base, work.quantizer
-    inverse, part = (
-        work.problem.transform.inverse,
-        schedule.segments * work.size // schedule.cluster,
-    )
+    inverse = work.problem.transform.inverse
     return {
         "Source": work.source.dtype,
         "Result": work.result_dtype,
@@ -79,7 +81,7 @@ def _settings(work: Pass, schedule: Schedule, segments: Segments) -> dict[str, S
         "PERSISTENT": schedule.persistent,
         "TENSOR_BASE": schedule.tensor_base,
         "OUTPUTS": schedule.outputs,
-        "SWIZZLE": swizzle(schedule, work.bits, part),
+        "SWIZZLE": swizzle(schedule, work.bits, part_size(work, schedule)),
         "PEAKS_AT": words_before_peaks(work, schedule),
     }
 

@@ -7,7 +7,7 @@ from math import gcd
 from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, clamp, log2, round_up
-from rafters.linalg.hadamard.cuda.schedule import Schedule, shared_bytes
+from rafters.linalg.hadamard.cuda.schedule import Schedule, part_size, shared_bytes
 from rafters.linalg.hadamard.passes import Pass
 
 _LARGEST_TILE = 1 << 16
@@ -146,8 +146,7 @@ def _sizes(work: Pass, per_thread: int, least: int, cluster: int = 1) -> tuple[i
 def _with_occupancy(work: Pass, schedule: Schedule) -> Schedule:
     """As many blocks to an SM as leave each thread its registers: a spill costs far more."""
     is_narrow = work.source.dtype.itemsize == 2
-    part = schedule.segments * work.size // schedule.cluster
-    inputs = ceil_div(part, schedule.threads) // (1 + is_narrow)
+    inputs = ceil_div(part_size(work, schedule), schedule.threads) // (1 + is_narrow)
     first, *later = (1 << mask.bit_count() for mask in schedule.rounds)
     opening = inputs + first // 2 * is_narrow
     if schedule.tensor_base:

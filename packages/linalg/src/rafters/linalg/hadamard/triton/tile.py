@@ -8,20 +8,10 @@ that bounds the speed.
 import triton
 import triton.language as tl
 
-from rafters.core.triton_rows import known_multiple, row_offset
+from rafters.core.triton_rows import addresses, known_multiple, row_offset
 from rafters.linalg.hadamard.triton import codes
 
 STEP = tl.constexpr(16)  # rows of the source in one product
-
-
-@triton.jit
-def addresses(
-    tensor: tl.tensor, segments: tl.tensor, columns: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
-    RUN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """RUN divides each segment's offset. It is 0 if columns are strided."""
-    offsets = known_multiple(row_offset(segments, sizes, strides), RUN)
-    return tensor + offsets + (columns if RUN else columns * strides[0])
 
 
 @triton.jit
