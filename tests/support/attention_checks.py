@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from harness import DEVICE, DTYPES
+from harness import DEVICE, DTYPES, normal
 from rafters.attention import na1d, na2d, na3d
 from rafters.bench.accuracy import relative_error, tolerance
 
@@ -126,10 +126,6 @@ class Call:
             return f"{x.dtype}{list(x.shape)}{x.stride()}" if torch.is_tensor(x) else x
 
         return str({name: shown(x) for name, x in self.arguments.items()})
-
-
-def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
 
 
 def plain_call(shape, kernel_size, dtype=torch.float32, **options):

@@ -2,25 +2,15 @@
 
 import functools
 
-import pytest
 import scipy.linalg
 import torch
 
-from harness import DEVICE, assert_accurate, on_backend, poison_next
-from rafters.core import backends
+from harness import DEVICE, assert_accurate, poison_next
 from rafters.linalg import hadamard_matrix, hadamard_quantize, hadamard_rotate, hadamard_transform
 from rafters.linalg.hadamard.reference import quantize
 from rafters.linalg.hadamard.transform import Quantizer
 
 FP8 = torch.float8_e4m3fn
-BACKENDS = backends("hadamard_transform")
-
-
-def each(names):
-    return pytest.mark.parametrize("backend", [on_backend(name) for name in names])
-
-
-each_family = each(["cuda", "triton", "torch"])
 
 
 @functools.cache
@@ -56,10 +46,6 @@ def exact_rotation(x, block_size=None, signs=None, base=None, inverse=False):
     if inverse:
         return product(x, size, None if base is None else base.T) * signs / size**0.5
     return product(x.double() * signs, size, base) / size**0.5
-
-
-def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
 
 
 def random_signs(width, dtype=torch.float32):

@@ -31,6 +31,18 @@ def on_backend(name, *more):
     return pytest.param(name, *more, marks=marks)
 
 
+def each(names):
+    return pytest.mark.parametrize("backend", [on_backend(name) for name in names])
+
+
+each_family = each(["cuda", "triton", "torch"])
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
 def assert_accurate(result, oracle, torch_result, *, gradient=False):
     """The accuracy that every operator promises. `torch_result` is the "torch" backend's."""
     assert (result.shape, result.dtype) == (oracle.shape, torch_result.dtype)
@@ -85,6 +97,12 @@ def run(*command, **options):
 
 def run_python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def assert_all_compile(script, gpu, table, absent):
+    """Given the GPU's name, the script prints each kernel of the table, but for those absent."""
+    compiled = run_python(script, gpu, TRITON_INTERPRET=None).split()
+    assert compiled == [row.name for row in table if row.name not in ("torch", *absent)]
 
 
 def assert_compiles_once(script, cache_dir):

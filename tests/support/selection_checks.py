@@ -1,9 +1,8 @@
 """What the selection tests share. Every comparison is exact, and row by row."""
 
-import pytest
 import torch
 
-from harness import DEVICE, on_backend
+from harness import DEVICE, each
 from rafters.bench.suites.topk.scores import DISTRIBUTIONS, fill
 from rafters.core import backends
 from rafters.core.device import gpu_of
@@ -14,10 +13,6 @@ _GPU = gpu_of(torch.empty(0, device=DEVICE).device)
 RESIDENT_WIDTH = 2**15 * (1 if not (_GPU and _GPU.is_hopper) else 16 if _GPU.sm_count > 120 else 8)
 KERNELS = [name for name in backends("topk") if name != "torch"]
 ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
-
-
-def each(names):
-    return pytest.mark.parametrize("backend", [on_backend(name) for name in names])
 
 
 each_kernel, each_backend = each(KERNELS), each([*KERNELS, "torch"])

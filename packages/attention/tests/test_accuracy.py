@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from attention_checks import ON_GPU, normal, oracle, plain_call, random_call
-from harness import DEVICE, DTYPES
+from attention_checks import ON_GPU, oracle, plain_call, random_call
+from harness import DEVICE, DTYPES, normal
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from attention_checks import normal
+from harness import normal
 from rafters.attention import NeighborhoodAttention2D, compat, merge_attentions, na2d
 from rafters.core import backends
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import LAYOUTS, laid_out, normal, oracle, plain_call
-from harness import DEVICE, DTYPES
+from attention_checks import LAYOUTS, laid_out, oracle, plain_call
+from harness import DEVICE, DTYPES, normal
 from rafters.attention import na1d, na2d, na3d
 
 pytestmark = pytest.mark.usefixtures("poisoned")

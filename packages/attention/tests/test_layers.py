@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import normal, oracle
-from harness import DEVICE
+from attention_checks import oracle
+from harness import DEVICE, normal
 from rafters import attention
 from rafters.attention import compat, merge_attentions, na1d
 

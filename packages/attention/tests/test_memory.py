@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attention_checks import laid_out, normal
+from attention_checks import laid_out
+from harness import normal
 from rafters.attention import na2d, reference
 
 

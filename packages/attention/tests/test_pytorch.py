@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from attention_checks import normal, oracle
-from harness import DEVICE
+from attention_checks import oracle
+from harness import DEVICE, normal
 from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
 
 

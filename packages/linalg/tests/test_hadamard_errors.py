@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from hadamard_checks import each_family, normal
-from harness import DEVICE
+from harness import DEVICE, each_family, normal
 from rafters.linalg import hadamard_matrix
 from rafters.linalg import hadamard_quantize as quantize
 from rafters.linalg import hadamard_rotate as rotate

@@ -11,19 +11,15 @@ from hadamard_checks import (
     check_quantization,
     check_rotation,
     check_transform,
-    each,
-    each_family,
     exact_rotation,
-    normal,
     random_base,
     random_signs,
 )
-from harness import DEVICE, DTYPES
+from harness import DEVICE, DTYPES, each, each_dtype, each_family, normal
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 F32, F16, BF16 = DTYPES
 ON_GPU = DEVICE == "cuda"
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_tile = each(["cuda.tile", "triton.tile", "torch"])
 
 

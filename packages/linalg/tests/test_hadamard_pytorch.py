@@ -9,15 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from hadamard_checks import (
     assert_same_bits,
-    each,
-    each_family,
     exact_rotation,
     exact_transform,
-    normal,
     random_base,
     random_signs,
 )
-from harness import DEVICE, DTYPES, assert_accurate, run_python
+from harness import DEVICE, DTYPES, assert_accurate, each, each_family, normal, run_python
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 from rafters.linalg.hadamard import ops
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from hadamard_checks import normal, random_signs
-from harness import run_sanitized
+from hadamard_checks import random_signs
+from harness import normal, run_sanitized
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 BF16 = torch.bfloat16

@@ -8,7 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import A100, DTYPES, H100, assert_compiles_once, resource_usage, run_python
+from harness import (
+    A100,
+    DTYPES,
+    H100,
+    assert_all_compile,
+    assert_compiles_once,
+    resource_usage,
+)
 from rafters.core.backend import choose, refusal
 from rafters.selection.dispatch import TABLE
 from rafters.selection.problem import describe_indices, describe_topk
@@ -42,8 +49,7 @@ def compile_all(gpu):
 
 @pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
-    compiled = run_python(__file__, gpu, TRITON_INTERPRET=None).split()
-    assert compiled == [row.name for row in TABLE if row.name not in ("torch", *absent)]
+    assert_all_compile(__file__, gpu, TABLE, absent)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from harness import DEVICE
+from harness import DEVICE, each
 from rafters.selection import topk, topk_indices
-from selection_checks import ANY_WIDTH, WARP_WIDTH, each, each_backend, each_kernel, width_for
+from selection_checks import ANY_WIDTH, WARP_WIDTH, each_backend, each_kernel, width_for
 
 INF, NAN = torch.inf, torch.nan
 

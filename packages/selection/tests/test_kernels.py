@@ -5,14 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES
+from harness import DEVICE, DTYPES, each
 from rafters.selection import topk, topk_indices
 from selection_checks import (
     ANY_WIDTH,
     assert_same_rows,
     check_indices,
     check_topk,
-    each,
     each_backend,
     each_kernel,
     hard_rows,

@@ -6,12 +6,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE
+from harness import DEVICE, each_family
 from rafters.selection import ops, topk, topk_indices
 from rafters.selection.compat import TopkSelectorOp, fast_topk_v2
-from selection_checks import each, each_backend, each_kernel, width_for
-
-each_family = each(["cuda", "triton", "torch"])
+from selection_checks import each_backend, each_kernel, width_for
 
 
 def distinct(*shape):

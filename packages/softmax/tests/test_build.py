@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness import A100, H100, assert_compiles_once, resource_usage, run_python
+from harness import A100, H100, assert_all_compile, assert_compiles_once, resource_usage
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -37,9 +37,7 @@ def compile_all(gpu):
 
 @pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
-    compiled = run_python(__file__, gpu, TRITON_INTERPRET=None).split()
-    names = [row.name for row in dispatch.FORWARD + dispatch.BACKWARD]
-    assert compiled == [name for name in names if name not in ("torch", *absent)]
+    assert_all_compile(__file__, gpu, dispatch.FORWARD + dispatch.BACKWARD, absent)
 
 
 CHOICES = [
