@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rafters.attention.registration import FORWARD
-from rafters.core.backend import AUTO, KERNEL_DTYPES
+from rafters.core.autocast import cast_down
+from rafters.core.backend import AUTO
 
 Ints = int | Sequence[int]
 Bools = bool | Sequence[bool]
@@ -123,13 +123,5 @@ def attend(
 
 def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *more: Any) -> tuple[Any, ...]:
     """Under autocast, casts the tokens down. The bias keeps its precision."""
-    if isinstance(q, Tensor):
-        kind = "cuda" if q.is_cuda else q.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            dtype = torch.get_autocast_dtype(kind)
-            q, k, v, *cast = [
-                x.to(dtype) if isinstance(x, Tensor) and x.dtype in KERNEL_DTYPES else x
-                for x in (q, k, v, *more)
-            ]
-            more = tuple(cast)
-    return (q, k, v, rpb, mask, *more)
+    tokens = cast_down(q, k, v, *more)
+    return (*tokens[:3], rpb, mask, *tokens[3:])

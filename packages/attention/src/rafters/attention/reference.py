@@ -7,17 +7,17 @@ query, j the key and d the channel.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, einsum
-from torch.amp.autocast_mode import is_autocast_available
 
 from rafters.attention.problem import dense_strides, scale_of, windows_of
 from rafters.attention.window import Window
+from rafters.core.autocast import without_autocast
 from rafters.core.integers import clamp
+from rafters.core.precision import torch_rounds_float32
 
 _ROWS = 8192  # queries times heads times images in a box: enough to hide Python's cost
 PerAxis = Sequence[int]
@@ -127,7 +127,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors, scale = (q, k, v, rpb, mask, more_k, more_v), scale_of(q, scale)
     out, lse = empty_results(_batched_like_all(tensors), v, heads_first)
-    with _without_autocast(q):
+    with without_autocast(q):
         for box in _boxes(tensors, (size, stride, dilation, causal), scale):
             _put(out, box.queries, einsum("bgrij,bjgd->bigrd", box.weights, box.v))
             _put(lse, box.queries, box.lse.movedim(3, 1))
@@ -151,7 +151,7 @@ def backward(
     shared = [x for x in (rpb if needs_drpb else None, more_k, more_v) if x is not None]
     sums = [like.new_zeros(x.shape, dtype=dtype) for x in shared]
 
-    with _without_autocast(q):
+    with without_autocast(q):
         for box in _boxes(tensors, (size, stride, dilation, causal), scale):
             near, grads = box.near, box.rows(grad)
             dweights = einsum("bigrd,bjgd->bgrij", grads, box.v)
@@ -208,13 +208,6 @@ def _batched_like_all(tensors: Sequence[Tensor | None]) -> Tensor:
 
 def _arithmetic(q: Tensor) -> torch.dtype:
     """float32, unless PyTorch has been told to round the operands of its float32 products."""
-    library: Any = torch.backends.cuda if q.is_cuda else torch.backends.mkldnn
-    if q.dtype == torch.float32 and library.matmul.fp32_precision not in ("ieee", "none"):
-        return torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32
+    if q.dtype == torch.float32 and torch_rounds_float32(q.device.type):
+        return torch.float64
     return torch.promote_types(q.dtype, torch.float32)
-
-
-def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    if is_autocast_available(x.device.type):
-        return torch.autocast(x.device.type, enabled=False)
-    return nullcontext()

@@ -58,6 +58,12 @@ def is_intercepted() -> bool:
     return bool(has_mode or _C._is_tracing() or is_transformed())
 
 
+def float32_matmul_precision(library: str) -> str:
+    """What the global switches let "cuda" or "mkldnn" use: "none", "ieee", "tf32" or "bf16"."""
+    precision: str = _C._get_fp32_precision_getter(library, "matmul")
+    return precision
+
+
 def constant_when_traced(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -10,25 +10,17 @@ import triton.language as tl
 from rafters.attention.triton.arguments import Layout
 from rafters.attention.triton.geometry import PerAxis, Place, Reach, meets, meets_along
 from rafters.attention.triton.memory import distances
-from rafters.core.triton_launch import is_interpreting
+from rafters.core.triton_dot import IS_INTERPRETED, narrow_dot, nearest_tf32
 
 NEVER = tl.constexpr(float("-inf"))
-_IS_INTERPRETED = tl.constexpr(is_interpreting())
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
 def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Rounds to TF32's 10 fraction bits, and returns what is left too."""
-    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    """Rounds to TF32, and returns what is left too."""
+    high = nearest_tf32(x)
     return high, x - high
-
-
-@triton.jit
-def _narrow_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
-    if _IS_INTERPRETED:  # its dot would multiply the bits of bfloat16 as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total)
 
 
 @triton.jit
@@ -50,7 +42,7 @@ def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.ten
             # in the other direction: what is left over is twice the error.
             result += 0.5 * tl.dot(a_high, b_high, small - result, input_precision="tf32")
     else:
-        result = _narrow_dot(a, b, None)
+        result = narrow_dot(a, b, None)
     return result
 
 
@@ -60,7 +52,7 @@ def accumulate(total: tl.tensor, weights: tl.tensor, rows: tl.tensor) -> tl.tens
     if rows.dtype == tl.float32:
         total += product(weights, rows)
     else:
-        total = _narrow_dot(weights.to(rows.dtype), rows, total)
+        total = narrow_dot(weights.to(rows.dtype), rows, total)
     return total
 
 
@@ -121,7 +113,7 @@ def _gather(rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor
 
     `tl.load` would take every element through shared memory on its way to the logits' registers.
     """
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         values = tl.load(rows + columns, wanted, other=NEVER).to(tl.float32)
     else:
         PTX: tl.constexpr = _gather_ptx(rows.dtype.element_ty, columns.dtype)

@@ -1,0 +1,28 @@
+"""Autocast, for operators that cast down as a matrix product does."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.amp.autocast_mode import is_autocast_available
+
+from rafters.core.backend import KERNEL_DTYPES
+
+
+def cast_down(*tensors: Any) -> tuple[Any, ...]:
+    """In autocast's dtype, if it is on for the first one's device. The arguments are unchecked."""
+    if isinstance(first := tensors[0], torch.Tensor):
+        kind = "cuda" if first.is_cuda else first.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+            return tuple(
+                x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in KERNEL_DTYPES else x
+                for x in tensors
+            )
+    return tensors
+
+
+def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:
+    if is_autocast_available(x.device.type):
+        return torch.autocast(x.device.type, enabled=False)
+    return nullcontext()

@@ -1,0 +1,13 @@
+"""PyTorch's global switches for float32 products. They are read here, and never set."""
+
+from rafters.core.torch_private import constant_when_traced, float32_matmul_precision
+
+_LIBRARIES = {"cuda": "cuda", "cpu": "mkldnn"}
+_TRUE_FLOAT32 = ("none", "ieee")
+
+
+@constant_when_traced
+def torch_rounds_float32(device_type: str) -> bool:
+    """Whether `torch.matmul` may round float32 operands to TF32 or bfloat16 there."""
+    library = _LIBRARIES.get(device_type)
+    return library is not None and float32_matmul_precision(library) not in _TRUE_FLOAT32
