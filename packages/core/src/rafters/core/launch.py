@@ -12,6 +12,7 @@ import torch
 from rafters.core.compiler import Program
 from rafters.core.device import Gpu
 from rafters.core.driver import checked, enter_context
+from rafters.core.tensor_map import EncodedMap, TensorMap
 from rafters.core.torch_private import current_stream_getter
 
 _MAX_POINTERS = 32
@@ -47,6 +48,8 @@ class CudaLaunch:
     cluster: int = 1
     overlap: bool = False
     """Start while the previous kernel drains. The kernel must call `await_previous_kernel()`."""
+    maps: tuple[TensorMap, ...] = ()
+    """Each is one more parameter of the kernel."""
 
     def cubin(self) -> bytes:
         return self.program.cubin()
@@ -71,7 +74,12 @@ class CudaLaunch:
                 enter_context(device)  # a thread that has not used CUDA yet has none
                 checked(*launch_kernel(own.config, function, own.address, 0))
 
-        return run
+        def run_with_maps(tensors: tuple[torch.Tensor, ...]) -> None:
+            for encoded in per_thread.buffers.maps:
+                encoded.follow(tensors)
+            run(tensors)
+
+        return run_with_maps if self.maps else run
 
 
 class _Buffers:
@@ -82,8 +90,11 @@ class _Buffers:
         self.stream = 0
         self.pointers = array.array("Q", [0] * _MAX_POINTERS)
         self._arguments = ctypes.create_string_buffer(launch.arguments)
-        self._parameters = (ctypes.c_void_p * 2)(
-            self.pointers.buffer_info()[0], ctypes.addressof(self._arguments)
+        self.maps = [EncodedMap(source, launch.gpu.index) for source in launch.maps]
+        self._parameters = (ctypes.c_void_p * (2 + len(self.maps)))(
+            self.pointers.buffer_info()[0],
+            ctypes.addressof(self._arguments),
+            *(encoded.address for encoded in self.maps),
         )
         self.address = ctypes.addressof(self._parameters)
 

@@ -55,10 +55,11 @@ class Operator(Generic[P]):
         backward: Callable[..., Any] | None = None,
         differentiable: bool = True,
         in_place: bool = False,
+        new_cache: Callable[[], PlanCache] = PlanCache,
     ) -> None:
         self.table, self._in_place = table, in_place
         self._check, self._describe, self._reference = check, describe, reference
-        self._direct_plans, self._dispatched_plans = PlanCache(), PlanCache()
+        self._direct_plans, self._dispatched_plans = new_cache(), new_cache()
         self._tensor_names = re.findall(r"Tensor\S* (\w+)", schema.partition("->")[0])
         self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
 

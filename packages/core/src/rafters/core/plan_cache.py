@@ -52,6 +52,22 @@ class PlanCache:
         self._count += 1
 
 
+class PlanCacheBySetting(PlanCache):
+    """For plans that also depend on a global setting, which `setting` reads."""
+
+    def __init__(self, setting: Callable[[], Hashable]) -> None:
+        super().__init__()
+        self._setting = setting
+
+    def find(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any] | None:
+        return PlanCache.find(self, tensors, (*options, self._setting()), backend)
+
+    def add(
+        self, tensors: Tensors, options: Options, backend: str, function: Callable[..., Any]
+    ) -> None:
+        super().add(tensors, (*options, self._setting()), backend, function)
+
+
 def _guard(tensors: Tensors) -> Callable[..., bool]:
     """PyTorch's guard takes neither None nor one tensor twice, so those get a guard each."""
     if len({id(x) for x in tensors if x is not None}) == len(tensors):

@@ -60,6 +60,16 @@ struct Mbarrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // On block `rank`'s copy.
+  __device__ void arrive_at_peer(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
                      shared_address(this)),
