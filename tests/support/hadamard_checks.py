@@ -5,7 +5,7 @@ import functools
 import scipy.linalg
 import torch
 
-from harness import DEVICE, assert_accurate, poison_next
+from harness import DEVICE, assert_accurate, assert_same_bits, poison_next
 from rafters.linalg import hadamard_matrix, hadamard_quantize, hadamard_rotate, hadamard_transform
 from rafters.linalg.hadamard.reference import quantize
 from rafters.linalg.hadamard.transform import Quantizer
@@ -88,10 +88,3 @@ def check_quantization(x, backend, group_size=128, dtype=FP8, pow2_scale=False, 
     assert_same_bits(scales, expected[1])
     assert_same_bits(codes, expected[0])
     return codes, scales
-
-
-def assert_same_bits(result, expected):
-    """But for which NaN it is."""
-    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-    result, expected = (x.double().nan_to_num(0.123).view(torch.int64) for x in (result, expected))
-    assert (result != expected).sum().item() == 0

@@ -20,12 +20,13 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 H100 = Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233472)
 A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167936)
+SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_per_sm=102400)
 
 
 def on_backend(name, *more):
     """A test parameter that skips where the backend cannot run."""
     marks = [pytest.mark.gpu] if name.startswith("cuda") else []
-    if name == "cuda.cluster" and DEVICE == "cuda":
+    if name in ("cuda.cluster", "cuda.wgmma", "cuda.double") and DEVICE == "cuda":
         is_hopper = torch.cuda.get_device_capability() == (9, 0)
         marks.append(pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU"))
     return pytest.param(name, *more, marks=marks)
@@ -52,21 +53,49 @@ def assert_accurate(result, oracle, torch_result, *, gradient=False):
     assert error <= bound, f"error {error:.3g} > {bound:.3g} at shape {tuple(result.shape)}"
 
 
+def assert_same_bits(result, expected):
+    """But for which NaN it is."""
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
+    result, expected = (x.double().nan_to_num(0.123).view(torch.int64) for x in (result, expected))
+    assert (result != expected).sum().item() == 0
+
+
 def poison_next(like, dtype=None):
     """Leaves NaN where the GPU's caching allocator will put the next tensor of this size."""
     torch.full(like.shape, torch.nan, dtype=dtype or like.dtype, device=like.device)
 
 
-def resource_usage(cubin):
-    """The registers (REG) and the spilled bytes (STACK) of a kernel's thread."""
+def _read_cubin(tool, option, cubin):
     import triton
 
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        report = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+        tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+        return subprocess.check_output([tools / tool, option, file.name], text=True)
+
+
+def resource_usage(cubin):
+    """The registers (REG) and the spilled bytes (STACK) of a kernel's thread."""
+    report = _read_cubin("cuobjdump", "--dump-resource-usage", cubin)
     return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
+
+
+def disassembly(cubin):
+    return _read_cubin("nvdisasm", "-c", cubin)
+
+
+def unset_uniform_registers(code):
+    """Those that are read before any instruction has written them."""
+    written, unset = set(), set()
+    for name, operands in re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]+)([^;]*);", code):
+        target = re.match(r"\s*(?:P\w+, )?UR(\d+)\b", operands)
+        writes = target and re.match("U|R2UR|S2UR|VOTEU|REDUX", name)
+        sources = operands[target.end() :] if writes else operands
+        unset |= {int(number) for number in re.findall(r"(?<!gdesc\[)UR(\d+)", sources)} - written
+        if writes:
+            written |= {int(target[1]), int(target[1]) + (".64" in name or "WIDE" in name)}
+    return unset
 
 
 def child_environment(**changes):

@@ -1,17 +1,13 @@
 """Every kernel compiles for each GPU, soundly and only when it must. None of this needs a GPU."""
 
 import random
-import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
-from harness import A100, H100, run_python
+from harness import A100, H100, disassembly, run_python, unset_uniform_registers
 from rafters.attention import registration
 from rafters.attention.triton import plans
 
@@ -69,29 +65,6 @@ def test_fifty_grids_compile_at_most_four_variants(
     assert max(map(len, variants.values())) <= 4
 
 
-def disassembly(launch):
-    import triton
-
-    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(launch.cubin())
-        file.flush()
-        return subprocess.check_output([tools / "nvdisasm", "-c", file.name], text=True)
-
-
-def unset_uniform_registers(code):
-    """Those that are read before any instruction has written them."""
-    written, unset = set(), set()
-    for name, operands in re.findall(r"\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]+)([^;]*);", code):
-        target = re.match(r"\s*(?:P\w+, )?UR(\d+)\b", operands)
-        writes = target and re.match("U|R2UR|S2UR|VOTEU|REDUX", name)
-        sources = operands[target.end() :] if writes else operands
-        unset |= {int(number) for number in re.findall(r"(?<!gdesc\[)UR(\d+)", sources)} - written
-        if writes:
-            written |= {int(target[1]), int(target[1]) + (".64" in name or "WIDE" in name)}
-    return unset
-
-
 def compile_all(gpu):
     """Prints each kernel's name once it has passed. Triton must not be interpreting."""
     channels_first = meta(1, 128, 26, 13, 1).movedim(1, -1)
@@ -105,7 +78,7 @@ def compile_all(gpu):
     ):
         for launch in group:
             assert launch.compiled().metadata.shared <= SHARED_BYTES[gpu]
-            assert not unset_uniform_registers(disassembly(launch))
+            assert not unset_uniform_registers(disassembly(launch.cubin()))
             print(launch.kernel.__name__)
 
 

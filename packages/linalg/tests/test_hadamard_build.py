@@ -11,13 +11,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hadamard_checks import FP8, assert_same_bits
+from hadamard_checks import FP8
 from harness import (
     A100,
     DTYPES,
     H100,
+    SMALL_AMPERE,
     assert_all_compile,
     assert_compiles_once,
+    assert_same_bits,
     resource_usage,
 )
 from rafters.core.backend import choose, refusal
@@ -30,7 +32,6 @@ from rafters.linalg.hadamard.problem import describe
 from rafters.linalg.hadamard.transform import Call, Quantizer, rotation
 
 F32, F16, BF16 = DTYPES
-SMALL_AMPERE = replace(A100, capability=(8, 6), threads_per_sm=1536, shared_bytes_per_sm=102_400)
 
 
 def problem_of(gpu, rows, width, dtype=BF16, group_size=None, signs=False, block_size=None):

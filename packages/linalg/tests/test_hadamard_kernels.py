@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from hadamard_checks import (
     FP8,
-    assert_same_bits,
     check_quantization,
     check_rotation,
     check_transform,
@@ -15,7 +14,7 @@ from hadamard_checks import (
     random_base,
     random_signs,
 )
-from harness import DEVICE, DTYPES, each, each_dtype, each_family, normal
+from harness import DEVICE, DTYPES, assert_same_bits, each, each_dtype, each_family, normal
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 F32, F16, BF16 = DTYPES

@@ -8,13 +8,21 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hadamard_checks import (
-    assert_same_bits,
     exact_rotation,
     exact_transform,
     random_base,
     random_signs,
 )
-from harness import DEVICE, DTYPES, assert_accurate, each, each_family, normal, run_python
+from harness import (
+    DEVICE,
+    DTYPES,
+    assert_accurate,
+    assert_same_bits,
+    each,
+    each_family,
+    normal,
+    run_python,
+)
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 from rafters.linalg.hadamard import ops
 
