@@ -1,7 +1,8 @@
-"""Linear algebra: Hadamard transforms, to rotate activations before quantising them."""
+"""Linear algebra: matrix products, and Hadamard transforms to rotate before quantising."""
 
 from rafters.linalg.hadamard.matrices import check_hadamard, hadamard_matrix
 from rafters.linalg.hadamard.ops import hadamard_quantize, hadamard_rotate, hadamard_transform
+from rafters.linalg.matmul.ops import matmul
 
 __all__ = [
     "check_hadamard",
@@ -9,4 +10,5 @@ __all__ = [
     "hadamard_quantize",
     "hadamard_rotate",
     "hadamard_transform",
+    "matmul",
 ]

@@ -1,0 +1,91 @@
+"""The "torch" backend: cuBLAS on a GPU.
+
+PyTorch asks cuBLAS for TF32 only under its global switch, which belongs to the user. So for
+`precision="tf32"` this calls the library itself, with PyTorch's handle, stream and workspace.
+"""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rafters.core.driver import enter_context
+from rafters.core.plan import Buffer, Plan, TorchPlan
+from rafters.linalg.matmul import reference
+from rafters.linalg.matmul.problem import Matrices, Problem
+
+_FLOAT32, _FAST_TF32, _DEFAULT_ALGORITHM = 0, 77, -1  # cudaDataType, cublasComputeType_t, ...
+_LARGEST_SIZE = 2**31 - 1
+_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+
+
+def plan(problem: Problem) -> Plan:
+    if not problem.torch_rounds and is_called_directly(problem):
+        return TorchPlan(_in_tf32(problem))
+    return TorchPlan(partial(reference.product, precision=problem.precision))
+
+
+def is_called_directly(problem: Problem) -> bool:
+    """Whether it is a TF32 product that cuBLAS can read and write in place."""
+    if problem.gpu is None or problem.empty or problem.is_float32:
+        return False
+    return (
+        problem.dtype == torch.float32
+        and len(problem.batch_sizes) == 1
+        and max(problem.rows, problem.columns, problem.depth, problem.out.count) <= _LARGEST_SIZE
+        and _leading(problem.out) is not None
+        and all(_leading(x) or _leading(x.transposed()) for x in (problem.a, problem.b))
+        and _gemm() is not None
+    )
+
+
+def _leading(x: Matrices) -> int | None:
+    """cuBLAS's leading dimension, if the lines are contiguous and apart."""
+    stride = x.line_stride if x.lines > 1 else x.length
+    return (
+        stride if (x.step == 1 or x.length == 1) and x.length <= stride <= _LARGEST_SIZE else None
+    )
+
+
+def _in_tf32(problem: Problem) -> Callable[..., Tensor]:
+    """cuBLAS thinks in columns, so it is asked for the transpose: b's lines times a's."""
+    gemm, device = _gemm(), problem.device
+    transposes = (int(bool(_leading(problem.b))), int(not _leading(problem.a)))
+    sizes = (*transposes, problem.columns, problem.rows, problem.depth)
+    of_a, of_b, of_out = (
+        (_FLOAT32, _leading(x) or _leading(x.transposed()), x.batch_strides[0])
+        for x in (problem.a, problem.b, problem.out)
+    )
+    rest = (*of_out, problem.out.count, _FAST_TF32, _DEFAULT_ALGORITHM)
+    one, zero = ctypes.addressof(_ONE), ctypes.addressof(_ZERO)
+    new_result = Buffer(problem.shape, problem.dtype, device).allocator()
+
+    def run(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        with torch.cuda.device(device.index):
+            enter_context(device.index)
+            out = new_result() if out is None else out
+            operands = (one, b.data_ptr(), *of_b, a.data_ptr(), *of_a, zero, out.data_ptr())
+            if status := gemm(torch.cuda.current_blas_handle(), *sizes, *operands, *rest):
+                raise RuntimeError(f"cuBLAS reported status {status}")
+        return out
+
+    return run
+
+
+@functools.cache
+def _gemm() -> Any:
+    """From the copy of cuBLAS that PyTorch loaded; None if it is linked in statically."""
+    major = str(torch.version.cuda).partition(".")[0]
+    try:
+        gemm = ctypes.CDLL(f"libcublas.so.{major}", os.RTLD_NOLOAD).cublasGemmStridedBatchedEx
+    except (OSError, AttributeError):
+        return None
+    address, number = ctypes.c_void_p, ctypes.c_int
+    matrix: list[Any] = [address, number, number, ctypes.c_longlong]
+    gemm.argtypes = [address, *[number] * 5, address, *matrix * 2, address, *matrix, *[number] * 3]
+    return gemm

@@ -1,0 +1,1 @@
+"""The CUDA kernels of `matmul`, each beside its launcher."""

@@ -1,0 +1,92 @@
+// How a consumer warp of wgmma.cu writes its 16 rows of a tile.
+#pragma once
+#include "sums.cuh"
+
+namespace matmul {
+
+constexpr int WARP_ROWS = 16;
+constexpr int SLOT_BYTES = WARP_ROWS * BOX_ROW_BYTES;
+
+struct Corner {
+  u32 matrix, row, column;
+};
+
+__device__ inline u32 row_of(Corner corner, int i) {
+  return corner.row + lane_index() / 4 + i / 2 % 2 * 8;
+}
+
+__device__ inline u32 column_of(Corner corner, int i) {
+  return corner.column + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
+}
+
+// Undoes the scales of split operands. Returns whether this thread left a NaN to repair.
+__device__ inline bool unscale(Sum& sum, Corner corner, const Product& product,
+                               const LineScale* of_rows, const LineScale* of_columns) {
+  const u32 last_row = product.rows - 1, last_column = product.columns - 1;
+  const LineScale rows[] = {of_rows[min(row_of(corner, 0), last_row)],
+                            of_rows[min(row_of(corner, 2), last_row)]};
+  bool unsure[2] = {};
+#pragma unroll
+  for (int i = 0; i < Sum::SIZE; ++i) {
+    const u32 column = column_of(corner, i);
+    sum[i] = unscaled(sum[i], rows[i / 2 % 2], of_columns[min(column, last_column)]);
+    unsure[i / 2 % 2] |= sum[i] != sum[i] && column <= last_column;
+  }
+  return unsure[0] && row_of(corner, 0) <= last_row || unsure[1] && row_of(corner, 2) <= last_row;
+}
+
+// Lays the values from `first` on into a box of 16 rows.
+template <class T>
+__device__ void fill_slot(u32 slot, Sum& sum, int first) {
+  const u32 lane = lane_index();
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    if constexpr (sizeof(T) == 2) {
+      u32 pairs[4];
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        const int i = first + 8 * j + 2 * m;
+        pairs[m] = Pack<T, 2>::from({sum[i], sum[i + 1]}).words[0];
+      }
+      store_matrices(slot + swizzled(lane % 16, 2 * j + lane / 16), pairs);
+    } else {
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        const int i = first + 4 * j + 2 * m;
+        const u64 pair = u64(__float_as_uint(sum[i + 1])) << 32 | __float_as_uint(sum[i]);
+        store_shared(slot + swizzled(lane / 4 + 8 * m, 2 * j + lane / 2 % 2) + lane % 2 * 8, pair);
+      }
+    }
+  }
+}
+
+// Through the warp's SLOTS boxes in shared memory, which drain while it starts the next tile.
+__device__ inline void store_boxes(Sum& sum, Corner corner, const TensorMap& map, int z, u32 slots) {
+  constexpr int BOX_COLUMNS = BOX_ROW_BYTES / sizeof(Result), BOXES = COLUMNS / BOX_COLUMNS;
+  static_assert(BOXES % SLOTS == 0, "each tile starts at the first slot");
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box) {
+    const u32 slot = slots + box % SLOTS * SLOT_BYTES;
+    if (lane_index() == 0) await_stored_boxes<SLOTS - 1>();
+    __syncwarp();
+    fill_slot<Result>(slot, sum, box * BOX_COLUMNS / 2);
+    publish_shared();
+    __syncwarp();
+    if (lane_index() == 0) store_box(map, corner.column + box * BOX_COLUMNS, corner.row, z, slot);
+  }
+}
+
+// For a result of any strides and alignment.
+__device__ inline void store_elements(Sum& sum, Corner corner, const Product& product,
+                                      Result* matrix) {
+  const u32 rows = product.rows, columns = product.columns;
+#pragma unroll
+  for (int i = 0; i < Sum::SIZE; ++i) {
+    const u32 row = row_of(corner, i), column = column_of(corner, i);
+    if (row < rows && column < columns) {
+      store_one(matrix + row * product.out.line + column * product.out.step, sum[i]);
+    }
+  }
+}
+
+}  // namespace matmul

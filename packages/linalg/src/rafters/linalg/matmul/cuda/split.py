@@ -1,0 +1,64 @@
+"""Launches split.cu, and lays out the scratch memory that it fills."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from rafters.core.backend import gpu
+from rafters.core.device import MAX_THREADS, WARP
+from rafters.core.integers import ceil_div, next_power_of_two, round_up
+from rafters.core.launch import CudaLaunch
+from rafters.core.plan import Step
+from rafters.linalg.matmul.cuda.launches import packed, program, runs
+from rafters.linalg.matmul.problem import Matrices, Problem
+
+_HALF_RUN, _SCALE_BYTES, _WARP_VALUES = 32, 8, 1024
+_STRIP, _WARPS, _LARGEST_CLUSTER = 32, 8, 8
+
+
+class Layout(NamedTuple):
+    """Offsets in bytes."""
+
+    a_halves: int
+    b_halves: int
+    a_scales: int
+    b_scales: int
+    end: int
+
+
+def halves_of(x: Matrices) -> Matrices:
+    length = 2 * round_up(x.length, _HALF_RUN)
+    return replace(x.packed("scratch", torch.float16, length), length=length)
+
+
+def layout(problem: Problem) -> Layout:
+    operands = (problem.a, problem.b)
+    sizes = [x.count * x.lines * halves_of(x).length * 2 for x in operands]
+    sizes += [round_up(x.count * x.lines * _SCALE_BYTES, 16) for x in operands]
+    return Layout(0, *accumulate(sizes))
+
+
+def step(problem: Problem) -> Step:
+    a, b, places = problem.a, problem.b, layout(problem)
+    warps_in_strip = ceil_div(problem.depth, _WARP_VALUES // _STRIP)
+    cluster = min(next_power_of_two(ceil_div(warps_in_strip, _WARPS)), _LARGEST_CLUSTER)
+    rereads = warps_in_strip > cluster * MAX_THREADS // WARP
+    rounds = ceil_div(warps_in_strip, cluster * 16) if rereads else 1
+    strips = [x.count * ceil_div(x.lines, _STRIP) for x in (a, b)]
+    fields = (
+        *(problem.depth, rounds, cluster, strips[0]),
+        *(a.lines, *a.batch_sizes, *a.strides, places.a_halves, places.a_scales),
+        *(b.lines, *b.batch_sizes, *b.strides, places.b_halves, places.b_scales),
+    )
+    launch = CudaLaunch(
+        gpu(problem),
+        program(problem, "split", STRIP=_STRIP, REREADS=rereads, A_RUNS=runs(a), B_RUNS=runs(b)),
+        sum(strips) * cluster,
+        ceil_div(warps_in_strip, cluster * rounds) * WARP,
+        packed(fields),
+        cluster=cluster,
+        overlap=True,
+    )
+    return Step(launch, ("a", "b", "scratch"))

@@ -1,0 +1,50 @@
+"""Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rafters.core.backend import Backend, hopper_refusal, kernel_row
+from rafters.core.device import MAX_BLOCKS
+from rafters.linalg.matmul import costs, cublas, summation
+from rafters.linalg.matmul.cuda import double, tiled, wgmma
+from rafters.linalg.matmul.problem import Problem
+
+
+def _too_many_tiles(problem: Problem) -> str | None:
+    if (tiles := problem.tiles(double.TILE, double.TILE)) > MAX_BLOCKS:
+        return f"it takes up to {MAX_BLOCKS} tiles of the result, not {tiles}"
+    return None
+
+
+def _only_float32(problem: Problem) -> str | None:
+    return None if problem.dtype == torch.float32 else f"it takes float32, not {problem.dtype}"
+
+
+def _kernel(name: str, plan: Any, *refusals: Any, **preferred: Any) -> Backend[Problem]:
+    return kernel_row(cublas.plan, name, plan, *refusals, _too_many_tiles, **preferred)
+
+
+def _triton(function: str) -> Callable[[Problem], Any]:
+    """Imports Triton only when it is asked."""
+    module = "rafters.linalg.matmul.triton.plans"
+    return lambda problem: getattr(importlib.import_module(module), function)(problem)
+
+
+TABLE = (
+    Backend("torch", cublas.plan, preferred=costs.cublas_is_fastest),
+    _kernel(
+        "cuda.wgmma",
+        wgmma.plan,
+        hopper_refusal,
+        summation.refusal,
+        wgmma.refusal,
+        preferred=costs.wgmma_beats_double,
+    ),
+    _kernel("cuda.double", double.plan, hopper_refusal, _only_float32),
+    _kernel("triton.mma", _triton("on_tensor_cores"), summation.refusal),
+    _kernel("cuda.tiled", tiled.plan),
+    _kernel("triton.double", _triton("in_double"), _only_float32),
+)

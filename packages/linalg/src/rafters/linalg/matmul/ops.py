@@ -1,0 +1,106 @@
+"""The public function, its registration with PyTorch, and its derivative."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from rafters.core.autocast import cast_down
+from rafters.core.backend import AUTO, family_of
+from rafters.core.operator import Operator
+from rafters.core.out import check_no_gradient
+from rafters.core.plan_cache import PlanCacheBySetting
+from rafters.core.torch_private import float32_matmul_precision
+from rafters.linalg.matmul import checks, dispatch, reference
+from rafters.linalg.matmul.problem import describe
+
+
+def matmul(
+    a: Tensor, b: Tensor, *, precision: str = "fp32", out: Tensor | None = None, backend: str = AUTO
+) -> Tensor:
+    """`a @ b`, by the shape rules of `torch.matmul`.
+
+    Args:
+        a, b: both float32, float16 or bfloat16, with any strides. float64 runs on the `"torch"`
+            backend. Autocast casts them down, unless there is an `out`.
+        precision: for float32 inputs. `"fp32"` is at least as accurate as cuBLAS's float32.
+            `"tf32"` lets the inputs be rounded to 11 bits. PyTorch's global TF32 switch changes
+            neither.
+        out: where to write the result. It overlaps neither input.
+        backend: `"auto"`, a family (`"cuda"`, `"triton"`, or `"torch"` for cuBLAS), or one of
+            `rafters.core.backends("matmul")`. One that cannot serve the input raises ValueError.
+    """
+    if out is None:
+        return MATMUL.call(cast_down(a, b), (precision,), backend)  # type: ignore[no-any-return]
+    check_no_gradient("out= records none", a=a, b=b, out=out)
+    MATMUL_OUT.call((a, b, out), (precision,), backend)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, precision, backend = inputs
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
+    ctx.shapes, ctx.precision, ctx.family = (a.shape, b.shape), precision, family_of(backend)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+    a_is_vector, b_is_vector = len(a_shape) == 1, len(b_shape) == 1
+    if b_is_vector:
+        grad = grad.unsqueeze(-1)
+    if a_is_vector:
+        grad = grad.unsqueeze(-2)
+
+    def gradient(left: Tensor, right: Tensor, shape: Any) -> Tensor:
+        left, right = _with_batch_as_depth(left, right, shape[:-2])
+        product: Tensor = MATMUL.call((left, right), (ctx.precision,), ctx.family)
+        return product.reshape(shape)
+
+    da = db = None
+    if ctx.needs_input_grad[0]:
+        da = gradient(grad, b.unsqueeze(0) if b_is_vector else b.mT, a_shape)
+    if ctx.needs_input_grad[1]:
+        db = gradient(a.unsqueeze(1) if a_is_vector else a.mT, grad, b_shape)
+    return da, db, None, None
+
+
+def _with_batch_as_depth(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+    """Operands whose product is that of these, summed over the batch axes that `batch` lacks.
+
+    The sum is then rounded once, and its terms take no memory.
+    """
+    rank = max(left.ndim, right.ndim) - 2
+    sizes = [*[1] * (rank - len(batch)), *batch]
+    full = [x[(None,) * (rank + 2 - x.ndim)] for x in (left.mT, right)]
+    summed = [i for i in range(rank) if sizes[i] == 1 and any(x.shape[i] != 1 for x in full)]
+    if not summed:
+        return left, right
+    places = list(range(rank - len(summed), rank))
+    left, right = (x.movedim(summed, places).flatten(places[0], rank) for x in full)
+    return left.mT, right
+
+
+_new_cache = partial(PlanCacheBySetting, partial(float32_matmul_precision, "cuda"))
+
+MATMUL = Operator(
+    "matmul",
+    "(Tensor a, Tensor b, str precision, str backend) -> Tensor",
+    table=dispatch.TABLE,
+    check=checks.check_matmul,
+    describe=lambda a, b, precision: describe(a, b, None, precision),
+    fake=lambda a, b, _: a.new_empty(checks.result_shape(a, b)),
+    reference=lambda a, b, precision: reference.product(a, b, precision=precision),
+    setup_context=_save,
+    backward=_backward,
+    new_cache=_new_cache,
+)
+MATMUL_OUT = Operator(
+    "matmul_out",
+    "(Tensor a, Tensor b, Tensor(a!) out, str precision, str backend) -> ()",
+    table=dispatch.TABLE,
+    check=checks.check_matmul_out,
+    describe=describe,
+    fake=lambda *_: None,
+    reference=lambda a, b, out, precision: out.copy_(reference.product(a, b, precision=precision)),
+    new_cache=_new_cache,
+)

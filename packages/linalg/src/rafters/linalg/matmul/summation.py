@@ -1,0 +1,42 @@
+"""How long the tensor cores may run a sum on. They truncate, so its error grows with each step."""
+
+from typing import NamedTuple
+
+from rafters.linalg.matmul.problem import Problem
+
+_LEAST_SPLIT_DEPTH = 128
+_LONGEST_PLAIN_BYTES = 65536
+_SEGMENT = 4096
+_LARGE_RESULT, _LEAST_SIDE = 2**23, 256
+
+
+class Summation(NamedTuple):
+    carry: int
+    """The products of high halves that are summed before each carry to the total."""
+    segment: int
+    """After this many products every other running sum starts afresh. 0 means never."""
+    compensated: bool = True
+    """Whether a carry keeps what its rounding lost."""
+
+
+def refusal(problem: Problem) -> str | None:
+    """With few terms, the errors of the split and of one step do not average out."""
+    if problem.is_float32 and problem.depth < _LEAST_SPLIT_DEPTH:
+        return f"it takes true float32 from a depth of {_LEAST_SPLIT_DEPTH}, not {problem.depth}"
+    return None
+
+
+def careful(problem: Problem) -> Summation:
+    is_long = problem.depth * problem.dtype.itemsize > _LONGEST_PLAIN_BYTES
+    segment = _SEGMENT if problem.is_float32 or is_long else 0
+    return Summation(16 if problem.depth < 1024 else 32, segment)
+
+
+def fastest(problem: Problem) -> Summation:
+    """cuBLAS cuts the depth of a small result into parts, which makes it more accurate. For a
+    large one it does not, and plain additions stay well below its error."""
+    rows, columns = problem.rows, problem.columns
+    is_large = rows * columns >= _LARGE_RESULT and min(rows, columns) >= _LEAST_SIDE
+    if not (problem.is_float32 and is_large and 2048 <= problem.depth <= 16384):
+        return careful(problem)
+    return Summation(32, 512, False) if problem.depth < 4096 else Summation(64, 1024, False)

@@ -1,0 +1,1 @@
+"""The Triton kernels of `matmul`. Importing their modules imports Triton."""

@@ -1,0 +1,82 @@
+"""float32 is as accurate as cuBLAS's, on any kind of data, whatever PyTorch's switches say."""
+
+import pytest
+import torch
+
+from harness import DEVICE, assert_same_bits, each, each_family
+from matmul_checks import DATA, KERNELS, check, operands, torch_rounding
+from rafters.bench.accuracy import matmul_tolerance, relative_error
+from rafters.linalg import matmul
+
+each_data = pytest.mark.parametrize("data", DATA)
+
+
+def check_against_cublas(a, b, backend):
+    exact = a.double() @ b.double()
+    bound = matmul_tolerance(relative_error(a @ b, exact), a.dtype, "fp32")
+    assert relative_error(check(a, b, backend), exact) <= bound
+
+
+@each(KERNELS)
+@each_data
+@pytest.mark.parametrize("depth", [128, 1024])
+def test_each_element_is_within_its_bound(backend, data, depth):
+    check(*operands(24, 24, depth, data=data), backend)
+
+
+@each(["auto", *KERNELS])
+@pytest.mark.gpu
+@each_data
+def test_no_less_accurate_than_cublas(backend, data):
+    for side in (16, 256, 1024):
+        for depth in (128, 500, 1024, 4096, 65_536):
+            check_against_cublas(*operands(side, side, depth, data=data), backend)
+
+
+@each(["cuda.wgmma"])
+@each_data
+@pytest.mark.parametrize("shape", [(2900, 2900), (256, 32_768)], ids=str)
+def test_large_results_are_too(backend, data, shape):
+    """On both sides of each depth at which their sums change."""
+    for depth in (2047, 2048, 4095, 4096, 16_384, 16_385):
+        check_against_cublas(*operands(*shape, depth, data=data), backend)
+
+
+@each(KERNELS)
+def test_a_sum_of_positive_terms_does_not_sag(backend):
+    a, b = operands(16, 16, 4096, data="uniform")
+    exact = a.double() @ b.double()
+    assert ((matmul(a, b, backend=backend) - exact).abs() / exact).max() < 1e-6
+
+
+@each(["auto", "cuda", "triton", "torch"])
+@pytest.mark.parametrize("shape", [(40, 48, 20), (2, 72, 300), (64, 64, 2048)], ids=str)
+def test_the_global_switch_does_not_round_float32(backend, shape):
+    a, b = operands(*shape)
+    check(a, b, backend)  # leaves a plan that must not be used again
+    with torch_rounding():
+        results = matmul(a, b, backend=backend), matmul(a, b, out=a @ b, backend=backend)
+    for result in results:
+        assert relative_error(result, a.double() @ b.double()) < 1e-6
+
+
+@each_family
+def test_tf32_needs_no_global_switch(backend):
+    a, b = operands(*[512 if DEVICE == "cuda" else 24] * 2, 1024)
+    b, exact = b.mT.contiguous().mT, a.double() @ b.double()
+    backend = "cuda.wgmma" if backend == "cuda" else backend
+    before = torch.backends.cuda.matmul.fp32_precision
+    results = [check(a, b, backend, "tf32")]
+    assert torch.backends.cuda.matmul.fp32_precision == before
+    with torch_rounding():
+        results.append(check(a, b, backend, "tf32"))
+    if DEVICE == "cuda" or backend == "triton":
+        assert all(relative_error(result, exact) > 1e-5 for result in results)
+
+
+@each(["cuda.wgmma", "triton.mma"])
+def test_tf32_rounds_to_nearest(backend):
+    """Tensor cores would cut, and shrink every product."""
+    a = torch.full((8, 8), 1 + 0.75 * 2**-10, device=DEVICE)
+    result = matmul(a, torch.eye(8, device=DEVICE), precision="tf32", backend=backend)
+    assert_same_bits(result, torch.full_like(a, 1 + 2**-10))

@@ -1,0 +1,208 @@
+"""Every kernel, on every kind of shape and layout."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness import DEVICE, assert_same_bits, each, each_family, normal
+from matmul_checks import (
+    KERNELS,
+    MODES,
+    assert_near,
+    check,
+    each_kernel_and_mode,
+    operands,
+)
+from rafters.linalg import matmul
+from rafters.linalg.matmul.cuda import tuning, wgmma
+from rafters.linalg.matmul.problem import describe
+
+ON_GPU = DEVICE == "cuda"
+each_mode = pytest.mark.parametrize("mode", MODES)
+
+
+@each_kernel_and_mode
+def test_sizes(backend, mode):
+    shapes = [(1, 1, 128), (67, 35, 131), (8, 72, 1064)]
+    if ON_GPU:
+        shapes += [(1, 4000, 520), (777, 1, 300), (1500, 2568, 264), (300, 203, 9001)]
+    for shape in shapes:
+        check(*operands(*shape, mode), backend, mode)
+
+
+@each_family
+@each_mode
+@pytest.mark.parametrize("depth", [1, 7, 127])
+def test_short_sums(backend, mode, depth):
+    check(*operands(40, 24, depth, mode), backend, mode)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "misaligned": lambda x: torch.nn.functional.pad(x, (1, 7))[..., 1:-7],
+    "padded": lambda x: torch.nn.functional.pad(x, (8, 8), value=torch.nan)[..., 8:-8],
+    "stepped": lambda x: torch.stack([x, x * torch.nan], -1)[..., 0],
+    "one row": lambda x: x[..., :1, :].expand_as(x),
+    "one column": lambda x: x[..., :1].expand_as(x),
+    "overlapping": lambda x: x.as_strided(x.shape, (8, 1)),
+}
+
+
+@each_kernel_and_mode
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(backend, mode, layout):
+    a, b = operands(*((200, 136, 168) if ON_GPU else (24, 16, 136)), mode)
+    check(LAYOUTS[layout](a), LAYOUTS[layout](b), backend, mode)
+    if layout == "transposed":
+        check(LAYOUTS[layout](a), b, backend, mode)
+        check(a, LAYOUTS[layout](b), backend, mode)
+
+
+@each_kernel_and_mode
+@pytest.mark.parametrize("layout", ["transposed", "misaligned", "padded", "stepped"])
+def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
+    (a, b), precision = (
+        operands(*((150, 72, 136) if ON_GPU else (10, 24, 136)), mode),
+        MODES[mode][1],
+    )
+    a = torch.stack([a, -a])
+    out = LAYOUTS[layout](a.new_full((*a.shape[:2], b.shape[1]), torch.nan))
+    memory = a.new_empty(0).set_(out.untyped_storage()).fill_(torch.nan)
+    assert matmul(a, b, precision=precision, out=out, backend=backend) is out
+    assert_near(out, a, b, precision, is_ours=backend != "torch")
+    assert memory.isfinite().sum() == out.numel()
+
+
+@each_kernel_and_mode
+def test_batches_and_vectors(backend, mode):
+    for a_shape, b_shape in [
+        ((3, 9, 136), (3, 136, 8)),
+        ((2, 1, 9, 136), (3, 136, 8)),
+        ((2, 3, 5, 136), (136, 8)),
+        ((5, 136), (2, 136, 7)),
+        ((136,), (2, 136, 8)),
+        ((2, 5, 136), (136,)),
+        ((136,), (136,)),
+    ]:
+        a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in (a_shape, b_shape))
+        result = check(a, b, backend, mode)
+        out = torch.full_like(result, torch.nan)
+        matmul(a, b, precision=MODES[mode][1], out=out, backend=backend)
+        assert_same_bits(out, result)
+
+
+@each_kernel_and_mode
+def test_heads_are_read_in_place(backend, mode):
+    q, k = normal(2, 20, 2, 3, 128, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
+    check(q, k.mT, backend, mode)
+
+
+@st.composite
+def views(draw, shape):
+    """A tensor of this shape, whose axes lie in any order, with gaps or broadcast."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, 0, 2])) for _ in shape]
+    x = normal(*(max(shape[i] * steps[i], 1) for i in order))
+    x = x.permute([order.index(i) for i in range(len(shape))])
+    return x[tuple(slice(None, None, max(step, 1)) for step in steps)].expand(shape)
+
+
+@st.composite
+def products(draw):
+    batch = draw(st.lists(st.integers(1, 3), max_size=3))
+    rows, columns, depth = (draw(st.sampled_from([1, 2, 4])) for _ in range(3))
+
+    def operand(*plane):
+        own = [draw(st.sampled_from([1, size])) for size in batch]
+        own = own[draw(st.integers(0, len(own))) :]
+        return draw(views([depth] if draw(st.integers(0, 5)) == 0 else [*own, *plane]))
+
+    return operand(rows, depth), operand(depth, columns)
+
+
+@settings(max_examples=300)
+@given(products())
+def test_any_strides_are_described(pair):
+    """What a kernel sees, as views, gives the product."""
+    a, b = pair
+    out = torch.full_like(a @ b, torch.nan, memory_format=torch.contiguous_format)
+    problem = describe(a, b, out, "fp32")
+    seen_a, seen_b, seen_out = (
+        tensor.as_strided(
+            (*problem.batch_sizes, x.lines, x.length), (*x.batch_strides, *x.strides[:2])
+        )
+        for tensor, x in ((a, problem.a), (b, problem.b), (out, problem.out))
+    )
+    seen_out.copy_(seen_a @ seen_b.mT)
+    torch.testing.assert_close(out, a @ b)
+
+
+@each(["auto", *KERNELS, "torch"])
+@pytest.mark.parametrize("mode", ["float32", "tf32"])
+def test_empty_tensors(backend, mode):
+    for a_shape, b_shape in [((0, 4), (4, 3)), ((2, 0), (0, 3)), ((0, 2, 4), (4, 3)), ((0,), (0,))]:
+        a, b = normal(*a_shape), normal(*b_shape)
+        out = torch.full_like(check(a, b, backend, mode), torch.nan)
+        assert not matmul(a, b, out=out, backend=backend).any()
+
+
+@each(["cuda.wgmma"])
+@pytest.mark.parametrize("mode", ["float32", "tf32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(1790, 2600, 200), (2100, 1001, 1100)], ids=str)
+def test_every_tile(backend, mode, shape, monkeypatch):
+    """Ragged, and with more tiles than blocks."""
+    (a, b), precision = operands(*shape, mode), MODES[mode][1]
+    problem = describe(a, b, None, precision)
+    for tile in tuning.tiles_for(problem):
+        monkeypatch.setattr(tuning, "tile_for", lambda _, tile=tile: tile)
+        assert_near(wgmma.plan(problem).bind()(a, b), a, b, precision)
+
+
+@each(["cuda.wgmma", "triton.mma", "cuda.tiled"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["tf32", "float16", "bfloat16"])
+def test_a_very_long_sum_does_not_sag(backend, mode):
+    a, b = operands(20, 24, 2**20 + 8, mode, "uniform")
+    check(a / 16, b, backend, mode)
+
+
+@each_kernel_and_mode
+@pytest.mark.gpu
+def test_more_than_65535_matrices(backend, mode):
+    a, b = (normal(66_000, *shape, dtype=MODES[mode][0]) for shape in ((3, 128), (128, 2)))
+    check(a, b, backend, mode)
+
+
+@each_kernel_and_mode
+@pytest.mark.gpu
+@pytest.mark.large
+def test_more_than_2_to_the_31_elements(backend, mode):
+    dtype, precision = MODES[mode]
+    a, b = torch.empty(2**24 + 72, 128, dtype=dtype, device=DEVICE).normal_(), normal(128, 128)
+    result = matmul(a, b := b.to(dtype), precision=precision, backend=backend)
+    for rows in (slice(200), slice(-200, None)):
+        assert_near(result[rows], a[rows], b, precision, is_ours=backend != "torch")
+
+
+@each_kernel_and_mode
+@pytest.mark.gpu
+def test_results_repeat(backend, mode):
+    a, b = operands(1500, 1400, 1100, mode)
+    first, *others = (matmul(a, b, precision=MODES[mode][1], backend=backend) for _ in range(8))
+    assert all(torch.equal(first, other) for other in others)
+
+
+@each_kernel_and_mode
+@pytest.mark.gpu
+@pytest.mark.parametrize("b_shape", [(1001, 520), (3, 1001, 520)])
+def test_scratch_is_at_most_the_operands(backend, mode, b_shape):
+    """A broadcast operand is not copied for each matrix."""
+    if backend == "torch":
+        pytest.skip("its memory is PyTorch's")
+    a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in ((4, 1, 900, 1001), b_shape))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = matmul(a, b, precision=MODES[mode][1], backend=backend)
+    extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
+    assert extra <= 1.03 * (a.nbytes + b.nbytes)

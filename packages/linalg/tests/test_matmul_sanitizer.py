@@ -1,0 +1,54 @@
+"""compute-sanitizer finds nothing in any kernel, at ragged sizes and on each path."""
+
+import sys
+
+import pytest
+import torch
+
+from harness import on_backend, run_sanitized
+from matmul_checks import MODES, operands
+from rafters.linalg import matmul
+
+
+def ragged(backend, mode):
+    """Aligned, then transposed and misaligned, then with something to repair."""
+    precision = MODES[mode][1]
+    matmul(*operands(136, 72, 1160, mode), precision=precision, backend=backend)
+    a, b = operands(67, 35, 131, mode)
+    a[-1, -1] = torch.inf
+    matmul(a.T.contiguous().T, b.repeat(2, 1, 1), precision=precision, backend=backend)
+
+
+def large(backend, mode):
+    """Clusters, more tiles than blocks, and for float32 a third sum in shared memory."""
+    shape = (2904, 2904, 2056) if mode == "float32" else (4090, 2040, 328)
+    matmul(*operands(*shape, mode), backend=backend)
+
+
+def deep(backend, mode):
+    matmul(*operands(9, 8, 33_000, mode), backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@pytest.mark.parametrize(
+    ("backend", "calls", "modes"),
+    [
+        on_backend("cuda.wgmma", "ragged", "float32"),
+        on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
+        on_backend("cuda.wgmma", "large", "float32 bfloat16"),
+        on_backend("cuda.wgmma", "deep", "float32 bfloat16"),
+        on_backend("cuda.double", "ragged", "float32"),
+        on_backend("cuda.tiled", "ragged", "float32"),
+        on_backend("triton.mma", "ragged", "float32 tf32 bfloat16"),
+    ],
+)
+def test_sanitizer_is_clean(tool, backend, calls, modes):
+    assert "launched" in run_sanitized(tool, __file__, calls, backend, *modes.split())
+
+
+if __name__ == "__main__":
+    for mode in sys.argv[3:]:
+        globals()[sys.argv[1]](sys.argv[2], mode)
+    torch.cuda.synchronize()
+    print("launched")
