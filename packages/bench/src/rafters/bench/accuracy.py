@@ -35,3 +35,10 @@ def relative_error(result: torch.Tensor, oracle: torch.Tensor) -> float:
 def tolerance(torch_error: float, dtype: torch.dtype, *, gradient: bool = False) -> float:
     """The promised bound, given the error of the "torch" backend on the same input."""
     return max((3 if gradient else 2) * torch_error, 4 * torch.finfo(dtype).eps)
+
+
+def matmul_tolerance(torch_error: float, dtype: torch.dtype, precision: str) -> float:
+    """The same for `matmul`. cuBLAS may serve TF32 in float32, so there its error is no guide."""
+    if dtype != torch.float32:
+        return tolerance(torch_error, dtype)
+    return max(torch_error, 3e-7 if precision == "fp32" else 2**-10)

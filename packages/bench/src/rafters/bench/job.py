@@ -40,6 +40,14 @@ class PartlyChecked(Protocol):
 
 
 @runtime_checkable
+class Bounded(Protocol):
+    """A job whose operator promises a bound of its own."""
+
+    def bound(self, torch_error: float) -> float:
+        """Given the error of the "torch" backend on the same input."""
+
+
+@runtime_checkable
 class Exact(Protocol):
     """A job whose results are right or wrong, with no error to measure."""
 

@@ -7,7 +7,7 @@ import torch
 
 from rafters.bench.accuracy import relative_error, tolerance
 from rafters.bench.baselines import CEILING_CALLS, why_missing
-from rafters.bench.job import Exact, Job, PartlyChecked, UnsupportedError
+from rafters.bench.job import Bounded, Exact, Job, PartlyChecked, UnsupportedError
 from rafters.bench.results import Measurement
 from rafters.bench.timer import Call, Inputs, tensors_of
 from rafters.bench.workload import OURS, READ_CEILINGS, backend_of, is_baseline, is_ours
@@ -68,6 +68,7 @@ def _within_tolerance(job: Job, usual_oracle: Inputs) -> Check:
     plain_error = plain_error if plain_error < 0.1 else 0.0
     promised = tolerance(plain_error, plain[0].dtype, gradient=job.is_gradient)
     promised += job.slack if isinstance(job, PartlyChecked) else 0.0
+    promised = job.bound(plain_error) if isinstance(job, Bounded) else promised
 
     def check(results: Inputs, oracle: Inputs, ours: bool) -> tuple[float | None, str | None]:
         error = error_of(part(results), oracle)

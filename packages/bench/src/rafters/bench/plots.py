@@ -63,9 +63,12 @@ def _bars(axes: Axes, series: SeriesResult) -> None:
             else series.in_unit(_rate(case, name))
             for case in series.cases
         ]
-        axes.barh(
+        bars = axes.barh(
             places, lengths, height, label=short_name(name), color=_COLOURS[i % len(_COLOURS)]
         )
+        delegated = [bool((m := case.of(name)) and m.is_delegated) for case in series.cases]
+        if any(delegated):
+            axes.bar_label(bars, [" runs torch" * flag for flag in delegated], fontsize=6)
     if series.has_ceiling:
         axes.axvline(100, color="black", linestyle="-.", linewidth=1)
     axes.set_yticks(range(len(series.cases)), [case.label for case in series.cases])

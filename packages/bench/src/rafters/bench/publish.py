@@ -20,6 +20,7 @@ from rafters.bench.results import Run, SeriesResult
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
     "overview": tables.overview,
+    "errors": tables.errors,
     "shares": tables.shares,
     "eager": tables.eager,
     "memory": tables.memory,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rafters.bench.workload import ALL_CEILINGS, Unit, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, OURS, Unit, is_baseline, is_ours
 
 FORMAT = 1
 
@@ -43,6 +43,11 @@ class Measurement:
     @property
     def is_fault(self) -> bool:
         return self.status in ("failed", "wrong")
+
+    @property
+    def is_delegated(self) -> bool:
+        """Whether "auto" took the "torch" backend, so that the time is not our kernel's."""
+        return self.implementation == OURS and self.detail == "torch"
 
     @property
     def seconds(self) -> float | None:

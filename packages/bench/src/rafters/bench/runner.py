@@ -10,7 +10,7 @@ from rafters.bench.baselines import BASELINES, summary
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
 from rafters.bench.results import Case, Measurement, Run, SeriesResult
-from rafters.bench.timer import DeviceTimer, Inputs, Timer, WallTimer
+from rafters.bench.timer import DeviceTimer, Inputs, Rested, Timer, WallTimer
 from rafters.bench.workload import Series, Workload
 
 SAMPLES = 15
@@ -68,12 +68,11 @@ def _measure_all(
     job = job_of(series, workload)
     judge = Judge(job)
     rotation = [job.inputs, *(tuple(x.clone() for x in job.inputs) for _ in range(copies - 1))]
-    work = workload.bytes if series.unit == "GB/s" else workload.flops
 
     hungry = [n for n in series.implementations if n in BASELINES and BASELINES[n].lowers_clocks]
     measurements: dict[str, Measurement] = {}
     for names in ([n for n in series.implementations if n not in hungry], hungry):
-        measurements |= _in_turns(names, judge, rotation, work, workload.eager, samples)
+        measurements |= _in_turns(names, judge, rotation, series, workload, samples)
     return [measurements[name] for name in series.implementations]
 
 
@@ -81,11 +80,11 @@ def _in_turns(
     names: Sequence[str],
     judge: Judge,
     rotation: Sequence[Inputs],
-    work: int,
-    eager: bool,
+    series: Series,
+    workload: Workload,
     samples: int,
 ) -> dict[str, Measurement]:
-    inputs = rotation[0]
+    inputs, work = rotation[0], workload.bytes if series.unit == "GB/s" else workload.flops
     measurements: dict[str, Measurement] = {}
     timers: dict[str, Timer] = {}
     eager_timers: dict[str, Timer] = {}
@@ -96,14 +95,16 @@ def _in_turns(
                 continue
             on_gpu = inputs[0].is_cuda
             timers[name] = DeviceTimer(call, rotation) if on_gpu else WallTimer(call, inputs)
-            if eager:
-                eager_timers[name] = WallTimer(call, inputs)
+            if workload.eager:
+                eager_timers[name] = WallTimer(call, inputs, workload.eager_calls)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # one implementation's failure must not cost the whole run
             measurements[name] = Measurement(name, "failed", summary(error))
             timers.pop(name, None)
 
+    if series.rest_seconds:
+        timers = {name: Rested(own, series.rest_seconds) for name, own in timers.items()}
     for name, taken in timer.interleave(timers, samples).items():
         measurements[name].samples = _rounded(taken)
     for name, taken in timer.interleave(eager_timers, samples).items():

@@ -81,21 +81,40 @@ def overview(series: SeriesResult) -> Table:
 
 def headline(chosen: list[SeriesResult]) -> Table:
     """A row for each workload: "auto" against the best baseline."""
+    has_ceiling = any(series.has_ceiling for series in chosen)
     rows = [
         [
             f"{series.suite}{' backward' * series.name.endswith('backward')} {case.label}",
             best.implementation,
             _time(best),
-            _time(ours),
+            _time(ours) + " (torch)" * ours.is_delegated,
             _number(case.speedup(ours), ".2f", "x"),
-            _number(case.share(ours), ".0%"),
+            _number(case.share(ours), ".0%") if has_ceiling else _rate(series, ours),
         ]
         for series in chosen
         for case in series.cases
         if (ours := case.of(OURS)) and (best := case.best_baseline)
     ]
-    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", _ceiling_header(chosen)]
+    measure = _ceiling_header(chosen) if has_ceiling else chosen[0].unit
+    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", measure]
     return Table("", header, rows, text_columns=2)
+
+
+def errors(series: SeriesResult) -> Table:
+    """A row for each workload: what "auto" takes, then everyone's microseconds and error."""
+    names = [name for name in series.contenders if name != OURS]
+    rows = [
+        [
+            _label(case),
+            ours.detail if ours.samples else "",
+            _number(case.speedup(ours), ".2f", "x"),
+            *(_time_and_error(case.of(name)) for name in names),
+        ]
+        for case in series.cases
+        if (ours := case.of(OURS))
+    ]
+    header = ["Workload", "Auto takes", "Its speedup", *map(short_name, names)]
+    return Table(series.title, header, rows, text_columns=2)
 
 
 def shares(series: SeriesResult) -> Table:
@@ -111,10 +130,7 @@ def eager(series: SeriesResult) -> Table:
     """The workloads that were also timed in a Python loop."""
     cases = [case for case in series.cases if any(m.eager_samples for m in case.measurements)]
     names = [n for n in series.contenders if any((m := c.of(n)) and m.eager_samples for c in cases)]
-    rows = [
-        [case.label, *(microseconds(m.eager_seconds if m else None) for m in map(case.of, names))]
-        for case in cases
-    ]
+    rows = [[case.label, *map(_eager_time, map(case.of, names))] for case in cases]
     return Table("Wall time per call in a Python loop, us", ["Workload", *names], rows)
 
 
@@ -162,6 +178,18 @@ def _time(measurement: Measurement | None) -> str:
     if measurement is None:
         return ""
     return microseconds(measurement.seconds) or measurement.status
+
+
+def _eager_time(measurement: Measurement | None) -> str:
+    if measurement is None or not measurement.eager_samples:
+        return ""
+    return microseconds(measurement.eager_seconds) + " (torch)" * measurement.is_delegated
+
+
+def _time_and_error(measurement: Measurement | None) -> str:
+    if measurement is None or not measurement.samples or measurement.error is None:
+        return _time(measurement)
+    return f"{_time(measurement)} ({measurement.error:.1e})".replace("e-0", "e-")
 
 
 def _mebibytes(measurement: Measurement | None) -> str:

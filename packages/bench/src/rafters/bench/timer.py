@@ -110,13 +110,25 @@ class DeviceTimer:
         return _device_seconds(self._run, self._is_long) / self._count
 
 
+class Rested:
+    """A timer that idles before each sample."""
+
+    def __init__(self, timer: Timer, seconds: float) -> None:
+        self._timer, self._seconds = timer, seconds
+
+    def sample(self) -> float:
+        time.sleep(self._seconds)
+        return self._timer.sample()
+
+
 class WallTimer:
     """Wall time of a Python loop, which includes the host's cost of each call."""
 
-    def __init__(self, call: Call, inputs: Inputs) -> None:
+    def __init__(self, call: Call, inputs: Inputs, calls: int | None = None) -> None:
         self._call, self._inputs, self._count = call, inputs, 3
         self.sample()
-        self._count = clamp(math.ceil(5 * _SAMPLE_SECONDS / self.sample()), 1, 4 * _MAX_CALLS)
+        fitting = clamp(math.ceil(5 * _SAMPLE_SECONDS / self.sample()), 1, 4 * _MAX_CALLS)
+        self._count = calls or fitting
 
     def sample(self) -> float:
         call, inputs = self._call, self._inputs

@@ -46,6 +46,8 @@ class Workload:
     quick: bool = False
     eager: bool = False
     """Host cost matters here, so a Python loop is timed too."""
+    eager_calls: int | None = None
+    """The length of that loop. By default it takes about 10 ms."""
     memory: bool = False
     """asv tracks its peak memory."""
 
@@ -69,6 +71,8 @@ class Series:
     x_label: str | None = None
     """Set for a sweep."""
     device: Literal["cuda", "cpu"] = "cuda"
+    rest_seconds: float = 0.0
+    """Idle time before each sample, so that one's power draw does not lower the next's clocks."""
 
     def name_of(self, workload: Workload) -> str:
         return f"{self.suite}/{self.name}/{workload.label}"

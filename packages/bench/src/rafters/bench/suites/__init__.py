@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.hadamard import series as hadamard
+from rafters.bench.suites.matmul import series as matmul
 from rafters.bench.suites.softmax import series as softmax
 from rafters.bench.suites.topk import series as topk
 from rafters.bench.workload import Series
@@ -14,6 +15,7 @@ SUITES: dict[str, tuple[Series, ...]] = {
     "attention": attention.SERIES,
     "topk": topk.SERIES,
     "hadamard": hadamard.SERIES,
+    "matmul": matmul.SERIES,
 }
 
 _SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex", "separate", "sglang separate")

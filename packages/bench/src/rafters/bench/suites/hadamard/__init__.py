@@ -1,3 +1,3 @@
 """The Hadamard suite."""
 
-PACKAGE = "rafters.linalg"
+PACKAGE = "rafters.linalg.hadamard"

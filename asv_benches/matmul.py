@@ -1,0 +1,33 @@
+"""The matmul suite."""
+
+from .tracking import Cases, Tracked
+
+
+class Float32(Tracked, suite="matmul", series="float32"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Tf32(Tracked, suite="matmul", series="tf32"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Bfloat16(Tracked, suite="matmul", series="bfloat16"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Float16(Tracked, suite="matmul", series="float16"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Loop(Tracked, suite="matmul", series="loop"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Cpu(Tracked, suite="matmul", series="cpu"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

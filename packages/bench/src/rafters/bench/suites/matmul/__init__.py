@@ -1,0 +1,3 @@
+"""The matmul suite."""
+
+PACKAGE = "rafters.linalg.matmul"

@@ -1,0 +1,53 @@
+"""The inputs, the oracle and each implementation's call for one matmul workload."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rafters.bench.accuracy import matmul_tolerance
+from rafters.bench.timer import Call, Inputs, Result
+from rafters.bench.workload import backend_of, is_ours
+from rafters.linalg import matmul
+from rafters.linalg.matmul.ops import MATMUL
+
+
+class Job:
+    is_gradient = False
+
+    def __init__(
+        self, generator: torch.Generator, shape: Sequence[int], dtype: str, precision: str
+    ) -> None:
+        rows, columns, depth = shape
+        where: dict[str, Any] = {"generator": generator, "device": generator.device}
+        self.inputs: Inputs = tuple(
+            torch.randn(sizes, dtype=getattr(torch, dtype), **where)
+            for sizes in ((rows, depth), (depth, columns))
+        )
+        self._precision = precision
+
+    def oracle(self) -> Result:
+        return torch.mm(*(x.double() for x in self.inputs))
+
+    def bound(self, torch_error: float) -> float:
+        return matmul_tolerance(torch_error, self.inputs[0].dtype, self._precision)
+
+    def kernel(self, backend: str) -> str:
+        return MATMUL.select(self.inputs, (self._precision,), backend)[0].name
+
+    def call(self, implementation: str) -> Call:
+        precision = self._precision
+        if not is_ours(implementation):
+            return _mm_in_tf32 if precision == "tf32" else torch.mm
+        backend = backend_of(implementation)
+        return lambda a, b: matmul(a, b, precision=precision, backend=backend)
+
+
+def _mm_in_tf32(a: Tensor, b: Tensor) -> Tensor:
+    switches: Any = torch.backends.cuda.matmul
+    former, switches.fp32_precision = switches.fp32_precision, "tf32"
+    try:
+        return torch.mm(a, b)
+    finally:
+        switches.fp32_precision = former

@@ -1,0 +1,72 @@
+"""The shapes that `matmul` is measured on."""
+
+from typing import Any
+
+from rafters.bench.workload import ITEM_BYTES, OURS, Series, Workload
+
+_SQUARES = [(n, n, n) for n in (32, 256, 1024, 4096, 5000)]
+_OBLONGS = [
+    (65_536, 512, 512),  # tall
+    (512, 32_768, 2048),  # wide
+    (16, 4096, 4096),  # a few tokens
+    (1024, 1024, 16_384),  # deep
+    (128, 128, 65_536),
+    (2048, 50_257, 768),  # GPT-2's logits, whose rows are misaligned
+]
+_LOOP = {"eager": True, "eager_calls": 1000}
+
+
+def _workload(shape: tuple[int, int, int], mode: str, suffix: str = "", **marks: Any) -> Workload:
+    """The shape is M, N and K. The mode is a dtype, or "tf32"."""
+    rows, columns, depth = shape
+    dtype, precision = ("float32", mode) if mode == "tf32" else (mode, "fp32")
+    return Workload(
+        label=f"{rows}x{columns}x{depth}{suffix}",
+        parameters={"shape": list(shape), "dtype": dtype, "precision": precision},
+        bytes=(rows * depth + depth * columns + rows * columns) * ITEM_BYTES[dtype],
+        flops=2 * rows * columns * depth,
+        **marks,
+    )
+
+
+def _series(mode: str, title: str, *more_kernels: str) -> Series:
+    kernels = (f"{OURS}:{name}" for name in ("cuda.wgmma", "triton.mma", *more_kernels))
+    quick = (1024, 4096) if mode in ("float32", "bfloat16") else ()
+    workloads = [
+        _workload(shape, mode, quick=shape[0] in quick, memory=shape[0] == 4096)
+        for shape in _SQUARES
+    ]
+    workloads += [_workload(shape, mode) for shape in _OBLONGS]
+    implementations = (OURS, "torch", *kernels)
+    return Series(
+        "matmul", mode, title, implementations, (*workloads,), "TFLOP/s", rest_seconds=0.03
+    )
+
+
+SERIES = (
+    _series("float32", "matmul in true float32", "cuda.double", "cuda.tiled"),
+    _series("tf32", "matmul in TF32"),
+    _series("bfloat16", "matmul in bfloat16"),
+    _series("float16", "matmul in float16"),
+    Series(
+        "matmul",
+        "loop",
+        "matmul in a Python loop of 1000 calls",
+        (OURS, "torch"),
+        (
+            *(_workload((n, n, n), "float32", "-float32", **_LOOP) for n in (256, 1024, 4096)),
+            *(_workload((n, n, n), "bfloat16", "-bfloat16", **_LOOP) for n in (256, 1024, 2048)),
+        ),
+        "TFLOP/s",
+        rest_seconds=0.03,
+    ),
+    Series(
+        "matmul",
+        "cpu",
+        "matmul on the CPU, through the torch backend",
+        (OURS, "torch"),
+        tuple(_workload((n, n, n), "float32", quick=True) for n in (32, 256)),
+        "TFLOP/s",
+        device="cpu",
+    ),
+)
