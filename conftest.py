@@ -53,7 +53,7 @@ def _seed_and_free(request):
     """Each test gets its own random data, the same in every run."""
     torch.manual_seed(int.from_bytes(request.node.nodeid.encode()) % (2**61 - 1))
     yield
-    if request.node.get_closest_marker("large"):
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # the other workers need it
         torch.cuda.empty_cache()
 
 

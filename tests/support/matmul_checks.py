@@ -17,7 +17,7 @@ MODES = {
 }
 SPLITTING = ("cuda.wgmma", "triton.mma")
 KERNELS = (*SPLITTING, "cuda.double", "cuda.tiled", "triton.double")
-LEAST_SPLIT_DEPTH = 128
+LEAST_SPLIT_DEPTH = 256
 
 each_kernel_and_mode = pytest.mark.parametrize(
     ("backend", "mode"),
@@ -30,7 +30,9 @@ each_kernel_and_mode = pytest.mark.parametrize(
 
 
 def _scaled(a, b):
-    return a * (normal(len(a), 1) * 8).exp(), b * (normal(1, b.shape[1]) * 8).exp()
+    """Lines take turns at seven scales, from 1e-12 to 1e12."""
+    of_a, of_b = (1e4 ** (torch.arange(n, device=DEVICE) % 7 - 3) for n in (len(a), b.shape[1]))
+    return a * of_a[:, None], b * of_b
 
 
 def _cancelling(a, b):

@@ -19,7 +19,7 @@ def check_against_cublas(a, b, backend):
 
 @each(KERNELS)
 @each_data
-@pytest.mark.parametrize("depth", [128, 1024])
+@pytest.mark.parametrize("depth", [256, 1024])
 def test_each_element_is_within_its_bound(backend, data, depth):
     check(*operands(24, 24, depth, data=data), backend)
 
@@ -29,17 +29,20 @@ def test_each_element_is_within_its_bound(backend, data, depth):
 @each_data
 def test_no_less_accurate_than_cublas(backend, data):
     for side in (16, 256, 1024):
-        for depth in (128, 500, 1024, 4096, 65_536):
+        for depth in (256, 500, 1024, 4096, 65_536 if side < 1024 else 8200):
             check_against_cublas(*operands(side, side, depth, data=data), backend)
 
 
 @each(["cuda.wgmma"])
 @each_data
-@pytest.mark.parametrize("shape", [(2900, 2900), (256, 32_768)], ids=str)
-def test_large_results_are_too(backend, data, shape):
-    """On both sides of each depth at which their sums change."""
-    for depth in (2047, 2048, 4095, 4096, 16_384, 16_385):
-        check_against_cublas(*operands(*shape, depth, data=data), backend)
+@pytest.mark.gpu
+@pytest.mark.large
+def test_large_results_are_too(backend, data):
+    """At each depth from which they are summed with less care, and at the greatest."""
+    for shape in ((2900, 2900), (256, 32_768)):
+        for depth in (256, 1024, 1536, 2048, 4096, 16_384):
+            check_against_cublas(*operands(*shape, depth, data=data), backend)
+    check_against_cublas(*operands(1024, 1024, 65_536, data=data), backend)
 
 
 @each(KERNELS)

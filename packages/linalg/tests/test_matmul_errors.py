@@ -23,7 +23,7 @@ BAD_VALUES = [
     (lambda a, b: matmul(a, b, backend="cublas"), "is unknown"),
     (lambda a, b: matmul(a.double(), b.double(), backend="triton"), "not torch.float64"),
     (lambda a, b: matmul(a.half(), b.half(), backend="triton.double"), "not torch.float16"),
-    (lambda a, b: matmul(a, b, backend="triton.mma"), "from a depth of 128, not 6"),
+    (lambda a, b: matmul(a, b, backend="triton.mma"), "from a depth of 256, not 6"),
 ]
 BAD_TYPES = [
     (lambda a, b: matmul([[1.0]], b), "a must be a torch.Tensor"),

@@ -43,8 +43,8 @@ def test_known_products(backend):
 
 @each_kernel_and_mode
 def test_nan_and_infinity_stay_in_their_lines(backend, mode):
-    a, b = operands(2 * SIDE, SIDE, 200, mode)
-    a = a.view(2, SIDE, 200)
+    a, b = operands(2 * SIDE, SIDE, 264, mode)
+    a = a.view(2, SIDE, 264)
     b = torch.stack([b, -b])
     clean = check(a, b, backend, mode)
     a[0, 3, 0], a[1, -1, -1], b[0, 150, 65], b[1, 7, 0] = INF, NAN, -INF, INF
@@ -83,7 +83,7 @@ def test_an_outlier_that_meets_zeros(backend):
 @each_kernel
 @pytest.mark.parametrize(("of_a", "of_b"), [(-135, 100), (120, -120), (60, 58), (-50, -50)])
 def test_the_ends_of_the_range(backend, of_a, of_b):
-    a, b = operands(SIDE, 40, 160)
+    a, b = operands(SIDE, 40, 288)
     check((a.double() * 2.0**of_a).float(), b * 2.0**of_b, backend)
 
 
@@ -101,7 +101,7 @@ def test_integers_are_exact(backend):
 
 @each_kernel_and_mode
 def test_a_repair_writes_through_the_strides_of_out(backend, mode):
-    a, b = operands(SIDE, 40, 160, mode)
+    a, b = operands(SIDE, 40, 288, mode)
     a[-1, 3] = INF
     out = a.new_zeros(40, SIDE).T
     matmul(a, b, precision=MODES[mode][1], out=out, backend=backend)

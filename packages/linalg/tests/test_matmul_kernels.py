@@ -24,7 +24,7 @@ each_mode = pytest.mark.parametrize("mode", MODES)
 
 @each_kernel_and_mode
 def test_sizes(backend, mode):
-    shapes = [(1, 1, 128), (67, 35, 131), (8, 72, 1064)]
+    shapes = [(1, 1, 256), (67, 35, 259), (8, 72, 1064)]
     if ON_GPU:
         shapes += [(1, 4000, 520), (777, 1, 300), (1500, 2568, 264), (300, 203, 9001)]
     for shape in shapes:
@@ -33,7 +33,7 @@ def test_sizes(backend, mode):
 
 @each_family
 @each_mode
-@pytest.mark.parametrize("depth", [1, 7, 127])
+@pytest.mark.parametrize("depth", [1, 7, 255])
 def test_short_sums(backend, mode, depth):
     check(*operands(40, 24, depth, mode), backend, mode)
 
@@ -52,7 +52,7 @@ LAYOUTS = {
 @each_kernel_and_mode
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, mode, layout):
-    a, b = operands(*((200, 136, 168) if ON_GPU else (24, 16, 136)), mode)
+    a, b = operands(*((200, 136, 296) if ON_GPU else (24, 16, 264)), mode)
     check(LAYOUTS[layout](a), LAYOUTS[layout](b), backend, mode)
     if layout == "transposed":
         check(LAYOUTS[layout](a), b, backend, mode)
@@ -63,7 +63,7 @@ def test_layouts(backend, mode, layout):
 @pytest.mark.parametrize("layout", ["transposed", "misaligned", "padded", "stepped"])
 def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
     (a, b), precision = (
-        operands(*((150, 72, 136) if ON_GPU else (10, 24, 136)), mode),
+        operands(*((150, 72, 264) if ON_GPU else (10, 24, 264)), mode),
         MODES[mode][1],
     )
     a = torch.stack([a, -a])
@@ -77,13 +77,13 @@ def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
 @each_kernel_and_mode
 def test_batches_and_vectors(backend, mode):
     for a_shape, b_shape in [
-        ((3, 9, 136), (3, 136, 8)),
-        ((2, 1, 9, 136), (3, 136, 8)),
-        ((2, 3, 5, 136), (136, 8)),
-        ((5, 136), (2, 136, 7)),
-        ((136,), (2, 136, 8)),
-        ((2, 5, 136), (136,)),
-        ((136,), (136,)),
+        ((3, 9, 264), (3, 264, 8)),
+        ((2, 1, 9, 264), (3, 264, 8)),
+        ((2, 3, 5, 264), (264, 8)),
+        ((5, 264), (2, 264, 7)),
+        ((264,), (2, 264, 8)),
+        ((2, 5, 264), (264,)),
+        ((264,), (264,)),
     ]:
         a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in (a_shape, b_shape))
         result = check(a, b, backend, mode)
@@ -94,7 +94,7 @@ def test_batches_and_vectors(backend, mode):
 
 @each_kernel_and_mode
 def test_heads_are_read_in_place(backend, mode):
-    q, k = normal(2, 20, 2, 3, 128, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
+    q, k = normal(2, 20, 2, 3, 256, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
     check(q, k.mT, backend, mode)
 
 
@@ -149,7 +149,7 @@ def test_empty_tensors(backend, mode):
 
 @each(["cuda.wgmma"])
 @pytest.mark.parametrize("mode", ["float32", "tf32", "bfloat16"])
-@pytest.mark.parametrize("shape", [(1790, 2600, 200), (2100, 1001, 1100)], ids=str)
+@pytest.mark.parametrize("shape", [(1790, 2600, 264), (2100, 1001, 1100)], ids=str)
 def test_every_tile(backend, mode, shape, monkeypatch):
     """Ragged, and with more tiles than blocks."""
     (a, b), precision = operands(*shape, mode), MODES[mode][1]
@@ -170,7 +170,7 @@ def test_a_very_long_sum_does_not_sag(backend, mode):
 @each_kernel_and_mode
 @pytest.mark.gpu
 def test_more_than_65535_matrices(backend, mode):
-    a, b = (normal(66_000, *shape, dtype=MODES[mode][0]) for shape in ((3, 128), (128, 2)))
+    a, b = (normal(66_000, *shape, dtype=MODES[mode][0]) for shape in ((3, 256), (256, 2)))
     check(a, b, backend, mode)
 
 
@@ -179,7 +179,7 @@ def test_more_than_65535_matrices(backend, mode):
 @pytest.mark.large
 def test_more_than_2_to_the_31_elements(backend, mode):
     dtype, precision = MODES[mode]
-    a, b = torch.empty(2**24 + 72, 128, dtype=dtype, device=DEVICE).normal_(), normal(128, 128)
+    a, b = torch.empty(2**23 + 72, 256, dtype=dtype, device=DEVICE).normal_(), normal(256, 256)
     result = matmul(a, b := b.to(dtype), precision=precision, backend=backend)
     for rows in (slice(200), slice(-200, None)):
         assert_near(result[rows], a[rows], b, precision, is_ours=backend != "torch")

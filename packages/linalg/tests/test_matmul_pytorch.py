@@ -14,7 +14,7 @@ from rafters.linalg import matmul
 from rafters.linalg.matmul import ops
 
 SHAPES = [
-    ((9, 136), (136, 130)),
+    ((9, 264), (264, 258)),
     ((3, 50, 7), (7, 6)),
     ((5, 7), (3, 7, 6)),
     ((2, 1, 5, 7), (3, 7, 6)),
@@ -106,14 +106,14 @@ def test_checkpointing(backend):
     def model(a, b):
         return matmul(a, b, backend=backend).sin()
 
-    inputs = (*operands(4, 5, 130), normal(4, 5))
+    inputs = (*operands(4, 5, 260), normal(4, 5))
     found = gradients(partial(checkpoint, model, use_reentrant=False), *inputs)
     assert all(map(torch.equal, found, gradients(model, *inputs)))
 
 
 @each_family
 def test_opcheck(backend):
-    a, b = normal(2, 130, 3).mT, normal(130, 4)
+    a, b = normal(2, 260, 3).mT, normal(260, 4)
     leaves = (x.clone().requires_grad_() for x in (a, b))
     torch.library.opcheck(ops.MATMUL.op, (*leaves, "fp32", backend))
     torch.library.opcheck(ops.MATMUL_OUT.op, (a, b, normal(2, 3, 4), "tf32", backend))

@@ -14,7 +14,7 @@ def ragged(backend, mode):
     """Aligned, then transposed and misaligned, then with something to repair."""
     precision = MODES[mode][1]
     matmul(*operands(136, 72, 1160, mode), precision=precision, backend=backend)
-    a, b = operands(67, 35, 131, mode)
+    a, b = operands(67, 35, 259, mode)
     a[-1, -1] = torch.inf
     matmul(a.T.contiguous().T, b.repeat(2, 1, 1), precision=precision, backend=backend)
 

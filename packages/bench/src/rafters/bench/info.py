@@ -27,7 +27,7 @@ def tables() -> list[Table]:
         "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
         "topk, topk_indices": TOPK.refusals((probe,), (2, -1, True, True)),
         "hadamard_*": HADAMARD.refusals((probe.new_empty(1, 4096),), (1.0,)),
-        "matmul": MATMUL.refusals((probe.new_empty(128, 128),) * 2, ("fp32",)),
+        "matmul": MATMUL.refusals((probe.new_empty(256, 256),) * 2, ("fp32",)),
     }
     backends = [
         [operator, name, reason or "usable"]

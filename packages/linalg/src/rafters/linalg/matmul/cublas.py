@@ -25,12 +25,16 @@ _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
 def plan(problem: Problem) -> Plan:
-    if not problem.torch_rounds and is_called_directly(problem):
+    if not problem.torch_rounds and _can_call_directly(problem):
         return TorchPlan(_in_tf32(problem))
     return TorchPlan(partial(reference.product, precision=problem.precision))
 
 
-def is_called_directly(problem: Problem) -> bool:
+def takes_tf32(problem: Problem) -> bool:
+    return not problem.is_float32 and (problem.torch_rounds or _can_call_directly(problem))
+
+
+def _can_call_directly(problem: Problem) -> bool:
     """Whether it is a TF32 product that cuBLAS can read and write in place."""
     if problem.gpu is None or problem.empty or problem.is_float32:
         return False

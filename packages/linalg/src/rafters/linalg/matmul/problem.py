@@ -40,6 +40,10 @@ class Matrices:
         return prod(self.batch_sizes)
 
     @property
+    def megabytes(self) -> float:
+        return self.count * self.lines * self.length * self.dtype.itemsize / 1e6
+
+    @property
     def strides(self) -> tuple[int, ...]:
         return self.line_stride, self.step, *self.batch_strides
 
@@ -112,6 +116,11 @@ class Problem:
     def empty(self) -> bool:
         """Whether there is nothing to multiply."""
         return prod(self.shape) == 0 or self.depth == 0
+
+    @property
+    def megabytes(self) -> float:
+        """The least traffic."""
+        return self.a.megabytes + self.b.megabytes + self.out.megabytes
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.out.count * -(-self.rows // rows) * -(-self.columns // columns)

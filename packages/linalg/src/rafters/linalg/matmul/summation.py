@@ -1,12 +1,14 @@
 """How long the tensor cores may run a sum on. They truncate, so its error grows with each step."""
 
+from math import prod
 from typing import NamedTuple
 
 from rafters.linalg.matmul.problem import Problem
 
-_LEAST_SPLIT_DEPTH = 128
+_LEAST_SPLIT_DEPTH = 256
 _LONGEST_PLAIN_BYTES = 65536
 _SEGMENT = 4096
+_MANY_SUMS = 2**21
 _LARGE_RESULT, _LEAST_SIDE = 2**23, 256
 
 
@@ -27,9 +29,12 @@ def refusal(problem: Problem) -> str | None:
 
 
 def careful(problem: Problem) -> Summation:
+    """A term that dwarfs the others makes each of them lose its last bits, up to the next carry.
+    In a short sum that shows, and the more sums there are, the likelier such a term is."""
+    is_short = problem.depth < (1024 if prod(problem.shape) <= _MANY_SUMS else 1536)
     is_long = problem.depth * problem.dtype.itemsize > _LONGEST_PLAIN_BYTES
     segment = _SEGMENT if problem.is_float32 or is_long else 0
-    return Summation(16 if problem.depth < 1024 else 32, segment)
+    return Summation(16 if is_short else 32, segment)
 
 
 def fastest(problem: Problem) -> Summation:

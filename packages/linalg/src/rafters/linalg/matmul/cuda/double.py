@@ -9,14 +9,14 @@ from rafters.linalg.matmul.cuda.launches import packed, product, program, runs
 from rafters.linalg.matmul.problem import Problem
 
 TILE = 32
-_WARPS, _WARP_DEPTH = 8, 16
-_EXCHANGE_BYTES = _WARPS * TILE * TILE * 8
+WARPS, WARP_DEPTH = 8, 16
+_EXCHANGE_BYTES = WARPS * TILE * TILE * 8
 
 
 def slices_of(problem: Problem) -> int:
     """Warps share a tile's depth while that gives work to idle ones."""
-    idle = previous_power_of_two(gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE))
-    return min(idle, next_power_of_two(ceil_div(problem.depth, _WARP_DEPTH)), _WARPS)
+    idle = previous_power_of_two(gpu(problem).sm_count * WARPS // problem.tiles(TILE, TILE))
+    return min(idle, next_power_of_two(ceil_div(problem.depth, WARP_DEPTH)), WARPS)
 
 
 def plan(problem: Problem) -> ChainPlan:
@@ -25,8 +25,8 @@ def plan(problem: Problem) -> ChainPlan:
     launch = CudaLaunch(
         gpu(problem),
         program(problem, "double", SLICES=slices, **layouts),
-        ceil_div(tiles, _WARPS // slices),
-        _WARPS * WARP,
+        ceil_div(tiles, WARPS // slices),
+        WARPS * WARP,
         packed((*product(problem), tiles)),
         shared_bytes=_EXCHANGE_BYTES if slices > 1 else 0,
         overlap=True,
@@ -40,7 +40,7 @@ def repair(problem: Problem, flags_offset: int, flags: int) -> Step:
         gpu(problem),
         program(problem, "repair", A_RUNS=runs(problem.a), B_RUNS=runs(problem.b)),
         min(tiles, gpu(problem).sm_count),
-        _WARPS * WARP,
+        WARPS * WARP,
         packed((*product(problem), tiles, flags_offset, flags)),
         shared_bytes=_EXCHANGE_BYTES,
         overlap=True,

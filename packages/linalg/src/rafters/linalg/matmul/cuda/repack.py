@@ -14,7 +14,8 @@ _THREADS, _STRIP, _WARP_BYTES = 128, 32, 128
 def repacked(problem: Problem, x: Matrices) -> tuple[Matrices, Step]:
     """A copy of an operand with aligned lines, and the step that writes it."""
     size = x.dtype.itemsize
-    copy = x.packed(f"packed_{x.name}", x.dtype, round_up(x.length, 32 // size))
+    alignment = 128 if x.length * size >= 2048 else 32  # a box's row is then one line of L2
+    copy = x.packed(f"packed_{x.name}", x.dtype, round_up(x.length, alignment // size))
     strips = ceil_div(x.lines, _STRIP)
     blocks_in_strip = ceil_div(x.length * size, _THREADS // WARP * _WARP_BYTES)
     sizes = (x.lines, x.length, copy.line_stride, strips, blocks_in_strip)

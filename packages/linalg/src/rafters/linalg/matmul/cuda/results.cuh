@@ -6,6 +6,7 @@ namespace matmul {
 
 constexpr int WARP_ROWS = 16;
 constexpr int SLOT_BYTES = WARP_ROWS * BOX_ROW_BYTES;
+constexpr int BOX_COLUMNS = BOX_ROW_BYTES / sizeof(Result), BOXES = COLUMNS / BOX_COLUMNS;
 
 struct Corner {
   u32 matrix, row, column;
@@ -61,8 +62,8 @@ __device__ void fill_slot(u32 slot, Sum& sum, int first) {
 }
 
 // Through the warp's SLOTS boxes in shared memory, which drain while it starts the next tile.
-__device__ inline void store_boxes(Sum& sum, Corner corner, const TensorMap& map, int z, u32 slots) {
-  constexpr int BOX_COLUMNS = BOX_ROW_BYTES / sizeof(Result), BOXES = COLUMNS / BOX_COLUMNS;
+__device__ inline void store_boxes(Sum& sum, Corner corner, const TensorMap& map, int z,
+                                   u32 slots) {
   static_assert(BOXES % SLOTS == 0, "each tile starts at the first slot");
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
@@ -76,15 +77,28 @@ __device__ inline void store_boxes(Sum& sum, Corner corner, const TensorMap& map
   }
 }
 
-// For a result of any strides and alignment.
+// For a result of any strides and alignment. Through a box, so that the lanes go along a row.
 __device__ inline void store_elements(Sum& sum, Corner corner, const Product& product,
-                                      Result* matrix) {
-  const u32 rows = product.rows, columns = product.columns;
+                                      Result* matrix, u32 slot) {
+  const char* filled = static_cast<char*>(__cvta_shared_to_generic(slot));
+  const int rows = int(product.rows) - int(corner.row);
+  matrix += corner.row * product.out.line;
 #pragma unroll
-  for (int i = 0; i < Sum::SIZE; ++i) {
-    const u32 row = row_of(corner, i), column = column_of(corner, i);
-    if (row < rows && column < columns) {
-      store_one(matrix + row * product.out.line + column * product.out.step, sum[i]);
+  for (int box = 0; box < BOXES; ++box) {
+    __syncwarp();
+    fill_slot<Result>(slot, sum, box * BOX_COLUMNS / 2);
+    __syncwarp();
+#pragma unroll 1
+    for (u32 i = lane_index(); i < BOX_COLUMNS; i += WARP) {
+      const u32 column = corner.column + box * BOX_COLUMNS + i, byte = i * sizeof(Result);
+      if (column >= u32(product.columns)) break;
+      Result* target = matrix + column * product.out.step;
+#pragma unroll
+      for (int row = 0; row < WARP_ROWS; ++row, target += product.out.line) {
+        const char* source = filled + swizzled(row, byte / 16) + byte % 16;
+        const Result value = *reinterpret_cast<const Result*>(source);
+        if (row < rows) *target = value;
+      }
     }
   }
 }

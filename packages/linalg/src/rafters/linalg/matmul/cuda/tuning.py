@@ -13,8 +13,8 @@ _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
 
 # For each tile's rows and columns: the microseconds of one stage.
-_PLAIN = {(128, 256): 0.57, (128, 128): 0.3, (128, 64): 0.2, (64, 128): 0.2, (64, 64): 0.14}
-_SPLIT = {(128, 128): 0.58, (128, 64): 0.33, (64, 128): 0.36, (64, 64): 0.22}
+_PLAIN = {(128, 256): 0.57, (128, 128): 0.3, (64, 128): 0.17, (64, 64): 0.13}
+_SPLIT = {(128, 128): 0.54, (64, 128): 0.34, (64, 64): 0.22}
 
 
 class Tile(NamedTuple):
@@ -48,9 +48,17 @@ def waves(problem: Problem, tile: Tile) -> int:
 
 
 def microseconds(problem: Problem, tile: Tile) -> float:
-    stages = ceil_div(problem.depth * problem.dtype.itemsize, ROW_BYTES)
-    stage = (_SPLIT if problem.is_float32 else _PLAIN)[tile.rows, tile.columns]
-    return waves(problem, tile) * (stages + 2) * stage
+    """An estimate, like those of costs.py: the longer of the products and the reads from L2."""
+    sums, size = summation.fastest(problem), problem.dtype.itemsize
+    stages = ceil_div(problem.depth * size, ROW_BYTES)
+    if problem.is_float32:
+        pace = 1.5 if sums.carry == 16 else 1 if sums.compensated else 0.87
+        stage, ending = _SPLIT[tile.rows, tile.columns] * pace, 4.2
+    else:
+        stage, ending = _PLAIN[tile.rows, tile.columns], 0.8
+    ending *= tile.rows * tile.columns * size / 2**16
+    lines = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
+    return max(waves(problem, tile) * (stages * stage + ending), lines * stages * ROW_BYTES / 9e6)
 
 
 def _tile(problem: Problem, rows: int, columns: int) -> Tile:

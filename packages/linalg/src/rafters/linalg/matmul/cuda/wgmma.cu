@@ -139,10 +139,11 @@ __device__ inline void consume(Shared& shared, const Tensors& tensors, const Arg
                         scales(arguments.column_scales_offset, product.b, product.columns));
     }
     const i64 matrix = product.batch.offset(corner.matrix, product.out);
+    const u32 slots = shared_address(shared.slots[warp]);
     if constexpr (STORES_BOXES) {
-      store_boxes(sums.total, corner, out, matrix, shared_address(shared.slots[warp]));
+      store_boxes(sums.total, corner, out, matrix, slots);
     } else {
-      store_elements(sums.total, corner, product, tensors.out + matrix);
+      store_elements(sums.total, corner, product, tensors.out + matrix, slots);
     }
   }
   if constexpr (SPLIT) {
