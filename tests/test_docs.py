@@ -78,6 +78,14 @@ def test_the_hadamard_example_runs():
     assert (names["restored"] - x).abs().max() < 0.1 * x.abs().max()
 
 
+def test_the_matmul_example_runs():
+    names = run_example("docs/matmul.md")
+    exact = names["x"].double() @ names["weight"].double().T
+    assert (names["y"] - exact).abs().max() < 1e-6 * exact.abs().max()
+    assert (names["out"] - exact).abs().max() < 1e-3 * exact.abs().max()
+    assert names["weight"].grad.shape == (768, 1024)
+
+
 @pytest.mark.parametrize(
     ("topic", "operator"),
     [
@@ -85,6 +93,7 @@ def test_the_hadamard_example_runs():
         ("attention", "na2d"),
         ("selection", "topk"),
         ("hadamard", "hadamard_rotate"),
+        ("matmul", "matmul"),
     ],
 )
 def test_every_kernel_is_described(topic, operator):
