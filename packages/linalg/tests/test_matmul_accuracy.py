@@ -40,7 +40,7 @@ def test_no_less_accurate_than_cublas(backend, data):
 def test_large_results_are_too(backend, data):
     """At each depth from which they are summed with less care, and at the greatest."""
     for shape in ((2900, 2900), (256, 32_768)):
-        for depth in (256, 1024, 1536, 2048, 4096, 16_384):
+        for depth in (512, 1024, 1536, 2048, 4096, 16_384):
             check_against_cublas(*operands(*shape, depth, data=data), backend)
     check_against_cublas(*operands(1024, 1024, 65_536, data=data), backend)
 

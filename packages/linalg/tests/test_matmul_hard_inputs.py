@@ -74,6 +74,16 @@ def test_columns_of_a_scaled_against_the_rows_of_b(backend, spread):
 
 
 @each_kernel
+def test_faint_values_that_all_round_the_same_way(backend):
+    """The peak meets a zero. Their loss shows less from row to row, as one other term grows."""
+    a, b = torch.zeros(40, 256, device=DEVICE), torch.full((256, 40), 32_767.0, device=DEVICE)
+    a[:, 0], a[:, 2:], b[0] = 2.0**14, 2.49 * 2.0**-35, 0
+    a[:, 1] = 2.0 ** torch.arange(-13, 7, 0.5, device=DEVICE)
+    check(a, b, backend)
+    check(b.T, a.T, backend)
+
+
+@each_kernel
 def test_an_outlier_that_meets_zeros(backend):
     a, b = operands(SIDE, SIDE, 256)
     a[::7, 5], b[5, ::3] = 1e30, 0

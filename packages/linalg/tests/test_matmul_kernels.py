@@ -26,7 +26,7 @@ each_mode = pytest.mark.parametrize("mode", MODES)
 def test_sizes(backend, mode):
     shapes = [(1, 1, 256), (67, 35, 259), (8, 72, 1064)]
     if ON_GPU:
-        shapes += [(1, 4000, 520), (777, 1, 300), (1500, 2568, 264), (300, 203, 9001)]
+        shapes += [(1, 4000, 520), (777, 1, 300), (1500, 2568, 520), (300, 203, 9001)]
     for shape in shapes:
         check(*operands(*shape, mode), backend, mode)
 
@@ -149,7 +149,7 @@ def test_empty_tensors(backend, mode):
 
 @each(["cuda.wgmma"])
 @pytest.mark.parametrize("mode", ["float32", "tf32", "bfloat16"])
-@pytest.mark.parametrize("shape", [(1790, 2600, 264), (2100, 1001, 1100)], ids=str)
+@pytest.mark.parametrize("shape", [(1790, 2600, 520), (2100, 1001, 1100)], ids=str)
 def test_every_tile(backend, mode, shape, monkeypatch):
     """Ragged, and with more tiles than blocks."""
     (a, b), precision = operands(*shape, mode), MODES[mode][1]
@@ -179,7 +179,7 @@ def test_more_than_65535_matrices(backend, mode):
 @pytest.mark.large
 def test_more_than_2_to_the_31_elements(backend, mode):
     dtype, precision = MODES[mode]
-    a, b = torch.empty(2**23 + 72, 256, dtype=dtype, device=DEVICE).normal_(), normal(256, 256)
+    a, b = torch.empty(2**22 + 72, 512, dtype=dtype, device=DEVICE).normal_(), normal(512, 512)
     result = matmul(a, b := b.to(dtype), precision=precision, backend=backend)
     for rows in (slice(200), slice(-200, None)):
         assert_near(result[rows], a[rows], b, precision, is_ours=backend != "torch")

@@ -51,9 +51,8 @@ def _can_call_directly(problem: Problem) -> bool:
 def _leading(x: Matrices) -> int | None:
     """cuBLAS's leading dimension, if the lines are contiguous and apart."""
     stride = x.line_stride if x.lines > 1 else x.length
-    return (
-        stride if (x.step == 1 or x.length == 1) and x.length <= stride <= _LARGEST_SIZE else None
-    )
+    is_contiguous = x.step == 1 or x.length == 1
+    return stride if is_contiguous and x.length <= stride <= _LARGEST_SIZE else None
 
 
 def _in_tf32(problem: Problem) -> Callable[..., Tensor]:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from rafters.linalg.matmul.problem import Problem
 
-_LEAST_SPLIT_DEPTH = 256
 _LONGEST_PLAIN_BYTES = 65536
 _SEGMENT = 4096
-_MANY_SUMS = 2**21
+_MANY_SUMS = 2**20
 _LARGE_RESULT, _LEAST_SIDE = 2**23, 256
 
 
@@ -21,20 +20,25 @@ class Summation(NamedTuple):
     """Whether a carry keeps what its rounding lost."""
 
 
+def _has_many_sums(problem: Problem) -> bool:
+    """A term that dwarfs the others makes each of them lose its last bits, up to the next carry.
+    In a short sum that shows, and the more sums there are, the likelier such a term is."""
+    return prod(problem.shape) > _MANY_SUMS
+
+
 def refusal(problem: Problem) -> str | None:
-    """With few terms, the errors of the split and of one step do not average out."""
-    if problem.is_float32 and problem.depth < _LEAST_SPLIT_DEPTH:
-        return f"it takes true float32 from a depth of {_LEAST_SPLIT_DEPTH}, not {problem.depth}"
+    least = 512 if _has_many_sums(problem) else 256
+    if problem.is_float32 and problem.depth < least:
+        return f"for this result it takes true float32 from a depth of {least}, not {problem.depth}"
     return None
 
 
 def careful(problem: Problem) -> Summation:
-    """A term that dwarfs the others makes each of them lose its last bits, up to the next carry.
-    In a short sum that shows, and the more sums there are, the likelier such a term is."""
-    is_short = problem.depth < (1024 if prod(problem.shape) <= _MANY_SUMS else 1536)
-    is_long = problem.depth * problem.dtype.itemsize > _LONGEST_PLAIN_BYTES
-    segment = _SEGMENT if problem.is_float32 or is_long else 0
-    return Summation(16 if is_short else 32, segment)
+    if not problem.is_float32:
+        is_long = problem.depth * problem.dtype.itemsize > _LONGEST_PLAIN_BYTES
+        return Summation(32, _SEGMENT if is_long else 0)
+    is_short = problem.depth < (1536 if _has_many_sums(problem) else 1024)
+    return Summation(16 if is_short else 32, _SEGMENT)
 
 
 def fastest(problem: Problem) -> Summation:

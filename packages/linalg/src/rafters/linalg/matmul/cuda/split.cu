@@ -59,21 +59,27 @@ __device__ inline void share_peaks(u32 (&peaks)[PATCH_LINES], u32* of_block, u32
   cluster_arrive();
 }
 
-// Returns how many of the values are faint.
+// Returns the loss of the faint values. Each counts a little, as scaling it may have underflowed.
 __device__ inline u32 store_halves(f16* target, const float (&values)[LENGTH], float scale) {
-  float scaled[LENGTH], rest[LENGTH];
-  u32 faint = 0;
+  constexpr float UNIT = LOSS_UNIT * LOW_SCALE;
+  Pack<f16, LENGTH> highs, lows;
+  float loss = 0;
 #pragma unroll
-  for (int k = 0; k < LENGTH; ++k) {
-    scaled[k] = values[k] * scale;
-    faint += values[k] != 0 && fabsf(scaled[k]) < FAINT;
+  for (int k = 0; k < LENGTH; k += 2) {
+    const float scaled[] = {values[k] * scale, values[k + 1] * scale};
+    const auto high = Pack<f16, 2>::from(scaled);
+    const float rest[] = {(scaled[0] - high[0]) * LOW_SCALE, (scaled[1] - high[1]) * LOW_SCALE};
+    const auto low = Pack<f16, 2>::from(rest);
+    highs.words[k / 2] = high.words[0], lows.words[k / 2] = low.words[0];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const bool is_faint = values[k + j] != 0 && fabsf(scaled[j]) < FAINT;
+      loss += is_faint ? fmaxf(fabsf(rest[j] - low[j]), UNIT / LENGTH) : 0;
+    }
   }
-  const auto high = Pack<f16, LENGTH>::from(scaled);
-#pragma unroll
-  for (int k = 0; k < LENGTH; ++k) rest[k] = (scaled[k] - high[k]) * LOW_SCALE;
-  store(target, high);
-  store(target + HALF_RUN, Pack<f16, LENGTH>::from(rest));
-  return faint;
+  store(target, highs);
+  store(target + HALF_RUN, lows);
+  return __float2uint_ru(loss * (1 / UNIT));
 }
 
 template <int RUNS>
@@ -110,7 +116,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   }
 #pragma unroll
   for (int i = 0; i < PATCH_LINES; ++i) {
-    if (first == 0 && i < lines_left) scales[i].faint_values = 0;
+    if (first == 0 && i < lines_left) scales[i].loss = 0;
   }
   share_peaks(peaks, peaks_of_block, blocks);
   release_next_kernel();
@@ -131,8 +137,8 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
 #pragma unroll
     for (int i = 0; i < PATCH_LINES; ++i) {
       if (i >= lines_left) break;
-      const u32 faint = store_halves(target + i64(2 * i) * padded_depth, patch.values[i], scale[i]);
-      if (faint) atomicAdd(&scales[i].faint_values, faint);
+      const u32 loss = store_halves(target + i64(2 * i) * padded_depth, patch.values[i], scale[i]);
+      if (loss) atomicAdd(&scales[i].loss, loss);
     }
     if (!REREADS || (k += round_depth) >= padded_depth) break;
     patch.template read<RUNS>(source + k * strides.step, strides, lines_left, arguments.depth - k);

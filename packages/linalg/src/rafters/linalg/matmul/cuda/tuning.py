@@ -58,7 +58,8 @@ def microseconds(problem: Problem, tile: Tile) -> float:
         stage, ending = _PLAIN[tile.rows, tile.columns], 0.8
     ending *= tile.rows * tile.columns * size / 2**16
     lines = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
-    return max(waves(problem, tile) * (stages * stage + ending), lines * stages * ROW_BYTES / 9e6)
+    products = waves(problem, tile) * (stages * stage + ending)
+    return max(products, lines * stages * ROW_BYTES / 1e7) + (0.7 if tile.cluster > 1 else 0)
 
 
 def _tile(problem: Problem, rows: int, columns: int) -> Tile:

@@ -80,7 +80,7 @@ def _launch(problem: Problem, a: Boxed, b: Boxed, places: split.Layout = _NO_SCR
         CLUSTER=tile.cluster,
         STAGES=tile.stages,
         SLOTS=tile.slots,
-        SEGMENT=sums.segment * element.itemsize * (2 if problem.is_float32 else 1) // ROW_BYTES,
+        SEGMENT=sums.segment * problem.dtype.itemsize // ROW_BYTES,
         CARRY_STEPS=sums.carry // _STEP_DEPTH,
         COMPENSATED=sums.compensated,
     )

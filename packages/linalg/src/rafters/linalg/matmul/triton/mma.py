@@ -73,9 +73,9 @@ def matmul_mma(
 
     if flags is not None:
         total = _split_sum(a, b, has_row, has_column, depth, DEPTH, SEGMENT)
-        row_root, row_faint = _line_scales(a_scales, matrix, rows, has_row, batch, a_strides)
-        root, faint = _line_scales(b_scales, matrix, columns, has_column, batch, b_strides)
-        root, is_safe = root * row_root, tl.abs(total) >= SAFE_SUM * (faint + row_faint)
+        row_root, row_loss = _line_scales(a_scales, matrix, rows, has_row, batch, a_strides)
+        root, loss = _line_scales(b_scales, matrix, columns, has_column, batch, b_strides)
+        root, is_safe = root * row_root, tl.abs(total) >= SAFE_SUM * (loss + row_loss)
         total = tl.where(is_safe, total * root * root, float("nan"))
         flags += (matrix * tl.cdiv(shape[0], ROWS) + down) * tl.cdiv(shape[1], COLUMNS) + across
         tl.store(flags, tl.max(((total != total) & has_row & has_column).to(tl.int32)).to(tl.int8))

@@ -12,7 +12,8 @@ from rafters.linalg.matmul.triton.matrices import addresses
 # As in halves.cuh, which gives the reasons.
 LOW_SCALE = tl.constexpr(2048.0)
 FAINT = tl.constexpr(2.0**-13)
-SAFE_SUM = tl.constexpr(16.0)
+LOSS_UNIT = tl.constexpr(2.0**-38)
+SAFE_SUM = tl.constexpr(2.0)
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def matmul_split(
     padded: tl.tensor, batch: tl.tuple, strides: tl.tuple, LINES: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Splits into float16: a line's high halves, then its low ones. A program reads a strip of
-    lines twice. For each, `scales` gets the root of its scale and its number of faint values."""
+    lines twice. For each, `scales` gets the root of its scale and the loss of its faint values."""
     strips = tl.cdiv(count, LINES)
     matrix = tl.program_id(0) // strips
     lines = (tl.program_id(0) % strips * LINES + tl.arange(0, LINES))[:, None]
@@ -58,17 +59,20 @@ def matmul_split(
     exponent = (tl.max(peaks, 1, keep_dims=True) >> 23) - 127
     half = tl.maximum((exponent - 13) >> 1, -63)
 
-    faint = tl.zeros((LINES, DEPTH), tl.int32)
+    loss = tl.zeros((LINES, DEPTH), tl.float32)
     for k in range(0, padded, DEPTH):
         x = tl.load(source + k * strides[1], (lines < count) & (k + places < depth), 0.0)
         scaled = x * _power_of_two(-2 * half)
-        faint += ((x != 0) & (tl.abs(scaled) < FAINT)).to(tl.int32)
         high = scaled.to(tl.float16)
-        low = ((scaled - high.to(tl.float32)) * LOW_SCALE).to(tl.float16)
+        rest = (scaled - high.to(tl.float32)) * LOW_SCALE
+        low = rest.to(tl.float16)
+        lost = tl.abs(rest - low.to(tl.float32)) * (1 / LOW_SCALE / LOSS_UNIT)
+        is_faint = (x != 0) & (tl.abs(scaled) < FAINT)
+        loss += tl.where(is_faint, tl.maximum(lost, 0.125), 0.0)  # scaling may underflow
         inside = (lines < count) & (k + places < padded)
         tl.store(halves + k, high, inside)
         tl.store(halves + k + padded, low, inside)
 
     scales += (matrix * count + lines) * 2
     tl.store(scales, tl.where(exponent == 128, float("nan"), _power_of_two(half)), lines < count)
-    tl.store(scales + 1, tl.sum(faint, 1, keep_dims=True).to(tl.float32), lines < count)
+    tl.store(scales + 1, tl.sum(loss, 1, keep_dims=True), lines < count)
