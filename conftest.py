@@ -32,6 +32,7 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu: this machine has no usable NVIDIA GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
