@@ -21,6 +21,7 @@ from harness import (
 from matmul_checks import MODES
 from rafters.core.backend import choose, refusal
 from rafters.core.triton_launch import TritonLaunch
+from rafters.linalg.matmul.cuda.tuning import tile_for
 from rafters.linalg.matmul.dispatch import TABLE
 from rafters.linalg.matmul.problem import describe
 
@@ -97,6 +98,13 @@ def test_the_choice_of_auto(gpu, shape, mode, name, under_the_switch):
     problem = problem_of(gpu, *shape, mode)
     assert choose(TABLE, "auto", problem).name == name
     assert choose(TABLE, "auto", replace(problem, torch_rounds=True)).name == under_the_switch
+
+
+@pytest.mark.parametrize("mode", ["tf32", "bfloat16"])
+@pytest.mark.parametrize(("side", "tile"), [(1024, (64, 128)), (5000, (128, 256))])
+def test_close_calls_go_to_the_faster_tile(mode, side, tile):
+    """The estimate of 128 x 128 is near, but on an H100 it takes 1.2 to 1.4 times as long."""
+    assert tile_for(problem_of(H100, side, side, side, mode))[:2] == tile
 
 
 SIZES = st.sampled_from([1, 8, 63, 128, 129, 1000, 2048, 4096, 16_385, 70_000])

@@ -59,7 +59,7 @@ def microseconds(problem: Problem, tile: Tile) -> float:
     ending *= tile.rows * tile.columns * size / 2**16
     lines = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
     products = waves(problem, tile) * (stages * stage + ending)
-    return max(products, lines * stages * ROW_BYTES / 1e7) + (0.7 if tile.cluster > 1 else 0)
+    return max(products, lines * stages * ROW_BYTES / 9.5e6) + (0.7 if tile.cluster > 1 else 0)
 
 
 def _tile(problem: Problem, rows: int, columns: int) -> Tile:
