@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -69,6 +69,11 @@ def kernel_row(
         first_refusal,
         lambda problem: problem.empty or preferred(problem),
     )
+
+
+def imported_on_use(module: str, function: str) -> Callable[[Problem], Any]:
+    """A launcher or a refusal, for a table that must not import Triton until it is asked."""
+    return lambda problem: getattr(importlib.import_module(module), function)(problem)
 
 
 def gpu(problem: Problem) -> Gpu:

@@ -1,11 +1,10 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rafters.core.backend import Backend, kernel_row
+from rafters.core.backend import Backend, imported_on_use, kernel_row
 from rafters.core.plan import Plan, TorchPlan
 from rafters.linalg.hadamard.cuda import plans
 from rafters.linalg.hadamard.problem import Problem
@@ -38,11 +37,7 @@ def _cuda(
     )
 
 
-def _triton(function: str) -> Callable[[Problem], Any]:
-    """Imports Triton only when it is asked."""
-    module = "rafters.linalg.hadamard.triton.plans"
-    return lambda problem: getattr(importlib.import_module(module), function)(problem)
-
+_triton = partial(imported_on_use, "rafters.linalg.hadamard.triton.plans")
 
 TABLE = (
     _cuda(

@@ -1,12 +1,11 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-import importlib
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from rafters.core.backend import Backend, hopper_refusal, kernel_row
+from rafters.core.backend import Backend, hopper_refusal, imported_on_use, kernel_row
 from rafters.core.device import MAX_BLOCKS
 from rafters.linalg.matmul import costs, cublas, summation
 from rafters.linalg.matmul.cuda import double, tiled, wgmma
@@ -27,11 +26,7 @@ def _kernel(name: str, plan: Any, *refusals: Any, **preferred: Any) -> Backend[P
     return kernel_row(cublas.plan, name, plan, *refusals, _too_many_tiles, **preferred)
 
 
-def _triton(function: str) -> Callable[[Problem], Any]:
-    """Imports Triton only when it is asked."""
-    module = "rafters.linalg.matmul.triton.plans"
-    return lambda problem: getattr(importlib.import_module(module), function)(problem)
-
+_triton = partial(imported_on_use, "rafters.linalg.matmul.triton.plans")
 
 TABLE = (
     Backend("torch", cublas.plan, preferred=costs.cublas_is_fastest),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.device import Gpu, gpu_of
+from rafters.core.integers import ceil_div
 from rafters.core.layout import contiguous_strides, merged_axes
 from rafters.core.plan import Buffer, ChainPlan, Step
 from rafters.core.precision import torch_rounds_float32
@@ -123,7 +124,7 @@ class Problem:
         return self.a.megabytes + self.b.megabytes + self.out.megabytes
 
     def tiles(self, rows: int, columns: int) -> int:
-        return self.out.count * -(-self.rows // rows) * -(-self.columns // columns)
+        return self.out.count * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
     def chain(self, steps: Sequence[Step], **scratch: Buffer) -> ChainPlan:
         """The steps read "a" and "b", and write "out"."""
