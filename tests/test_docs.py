@@ -98,4 +98,5 @@ def test_the_matmul_example_runs():
 )
 def test_every_kernel_is_described(topic, operator):
     page = (ROOT / f"docs/{topic}.md").read_text()
-    assert {name for name in backends(operator) if f"`{name}`" not in page} <= {"torch"}
+    unnamed = [] if topic == "matmul" else ["torch"]
+    assert [name for name in backends(operator) if f"`{name}`" not in page] == unnamed

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import DEVICE, assert_same_bits, each, each_family
+from harness import DEVICE, assert_same_bits, each, each_family, normal
 from matmul_checks import DATA, KERNELS, check, operands, torch_rounding
 from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.linalg import matmul
@@ -22,6 +22,14 @@ def check_against_cublas(a, b, backend):
 @pytest.mark.parametrize("depth", [256, 1024])
 def test_each_element_is_within_its_bound(backend, data, depth):
     check(*operands(24, 24, depth, data=data), backend)
+
+
+@each(KERNELS)
+@pytest.mark.parametrize("depth", [256, 1024])
+def test_so_is_each_element_under_random_scales(backend, depth):
+    """One element then dwarfs the rest, and the bound against cuBLAS does not always hold."""
+    a, b = operands(24, 24, depth)
+    check(a * (normal(24, 1) * 8).exp(), b * (normal(1, 24) * 8).exp(), backend)
 
 
 @each(["auto", *KERNELS])
