@@ -1,9 +1,8 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-import importlib
 from functools import partial
 
-from rafters.core.backend import Backend, kernel_row
+from rafters.core.backend import Backend, imported_on_use, kernel_row
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.plan import Plan, TorchPlan
 from rafters.selection.cuda import cluster, resident, stream, warp
@@ -20,12 +19,7 @@ def _torch(problem: Problem) -> Plan:
     return TorchPlan(problem.definition)
 
 
-def _triton(problem: Problem) -> Plan:
-    """Imports Triton only when it is chosen."""
-    plan: Plan = importlib.import_module("rafters.selection.triton.radix").plan(problem)
-    return plan
-
-
+_triton = imported_on_use("rafters.selection.triton.radix", "plan")
 _kernel = partial(kernel_row, _torch)
 
 TABLE = (

@@ -1,10 +1,9 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 
-from rafters.core.backend import Backend, kernel_row
+from rafters.core.backend import Backend, imported_on_use, kernel_row
 from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER
 from rafters.core.plan import Plan, TorchPlan
 from rafters.softmax import reference
@@ -27,8 +26,7 @@ def _torch(problem: Problem) -> Plan:
 
 
 def _triton(name: str) -> Planner:
-    """Imports Triton only when a Triton kernel is chosen."""
-    return lambda problem: importlib.import_module(f"rafters.softmax.triton.{name}").plan(problem)
+    return imported_on_use(f"rafters.softmax.triton.{name}", "plan")
 
 
 def _block_per_row(problem: Problem) -> str | None:
