@@ -18,6 +18,8 @@ MODES = {
 SPLITTING = ("cuda.wgmma", "triton.mma")
 KERNELS = (*SPLITTING, "cuda.double", "cuda.tiled", "triton.double")
 LEAST_SPLIT_DEPTH = 256
+CROWD = 32
+"""A result with fewer rows and columns is all leaders, and shows nothing of the split product."""
 
 each_kernel_and_mode = pytest.mark.parametrize(
     ("backend", "mode"),
@@ -30,6 +32,11 @@ each_kernel_and_mode = pytest.mark.parametrize(
 
 
 def _scaled(a, b):
+    """A few elements outweigh all others."""
+    return a * (normal(len(a), 1) * 8).exp(), b * (normal(1, b.shape[1]) * 8).exp()
+
+
+def _scaled_in_turns(a, b):
     """Lines take turns at seven scales, from 1e-12 to 1e12."""
     of_a, of_b = (1e4 ** (torch.arange(n, device=DEVICE) % 7 - 3) for n in (len(a), b.shape[1]))
     return a * of_a[:, None], b * of_b
@@ -46,7 +53,9 @@ DATA = {
     "normal": lambda a, b: (a, b),
     "uniform": lambda a, b: (a.uniform_(), b.uniform_()),
     "log-normal": lambda a, b: (a.exp(), b.exp()),
+    "wide log-normal": lambda a, b: ((2.5 * a).exp(), (2.5 * b).exp()),
     "scaled": _scaled,
+    "scaled in turns": _scaled_in_turns,
     "cancelling": _cancelling,
 }
 

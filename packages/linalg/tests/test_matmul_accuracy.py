@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness import DEVICE, assert_same_bits, each, each_family, normal
-from matmul_checks import DATA, KERNELS, check, operands, torch_rounding
+from harness import DEVICE, assert_same_bits, each, each_family
+from matmul_checks import CROWD, DATA, KERNELS, check, operands, torch_rounding
 from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.linalg import matmul
 
@@ -21,15 +21,7 @@ def check_against_cublas(a, b, backend):
 @each_data
 @pytest.mark.parametrize("depth", [256, 1024])
 def test_each_element_is_within_its_bound(backend, data, depth):
-    check(*operands(24, 24, depth, data=data), backend)
-
-
-@each(KERNELS)
-@pytest.mark.parametrize("depth", [256, 1024])
-def test_so_is_each_element_under_random_scales(backend, depth):
-    """One element then dwarfs the rest, and the bound against cuBLAS does not always hold."""
-    a, b = operands(24, 24, depth)
-    check(a * (normal(24, 1) * 8).exp(), b * (normal(1, 24) * 8).exp(), backend)
+    check(*operands(CROWD, CROWD, depth, data=data), backend)
 
 
 @each(["auto", *KERNELS])
@@ -39,6 +31,13 @@ def test_no_less_accurate_than_cublas(backend, data):
     for side in (16, 256, 1024):
         for depth in (256, 500, 1024, 4096, 65_536 if side < 1024 else 8200):
             check_against_cublas(*operands(side, side, depth, data=data), backend)
+
+
+@each(KERNELS)
+@pytest.mark.gpu
+def test_cublas_is_never_luckier_on_the_few_elements_that_count(backend):
+    for _ in range(300):
+        check_against_cublas(*operands(128, 128, 512, data="scaled"), backend)
 
 
 @each(["cuda.wgmma"])
@@ -54,8 +53,9 @@ def test_large_results_are_too(backend, data):
 
 
 @each(KERNELS)
-def test_a_sum_of_positive_terms_does_not_sag(backend):
-    a, b = operands(16, 16, 4096, data="uniform")
+@pytest.mark.parametrize("side", [16, CROWD])
+def test_a_sum_of_positive_terms_does_not_sag(backend, side):
+    a, b = operands(side, side, 4096, data="uniform")
     exact = a.double() @ b.double()
     assert ((matmul(a, b, backend=backend) - exact).abs() / exact).max() < 1e-6
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import DEVICE, assert_same_bits, each, normal
-from matmul_checks import KERNELS, MODES, check, each_kernel_and_mode, operands, padded
+from matmul_checks import CROWD, KERNELS, MODES, check, each_kernel_and_mode, operands, padded
 from rafters.linalg import matmul
 
 INF, NAN, LARGEST = torch.inf, torch.nan, torch.finfo(torch.float32).max
@@ -36,6 +36,7 @@ def test_known_products(backend):
     for name, (row, column, expected) in CASES.items():
         a, b = padded([row], [[value] for value in column])
         results = [matmul(a, b, backend=backend), matmul(b.T, a.T, backend=backend)]
+        results.append(matmul(a.repeat(CROWD, 1), b, backend=backend)[-1])
         if backend == "auto":
             results.append(matmul(a[:, : len(row)], b[: len(row)]))
         assert [str(x.item()) for x in results] == [str(float(expected))] * len(results), name

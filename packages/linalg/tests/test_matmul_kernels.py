@@ -15,7 +15,7 @@ from matmul_checks import (
     operands,
 )
 from rafters.linalg import matmul
-from rafters.linalg.matmul.cuda import tuning, wgmma
+from rafters.linalg.matmul.cuda import double, tuning, wgmma
 from rafters.linalg.matmul.problem import describe
 
 ON_GPU = DEVICE == "cuda"
@@ -52,7 +52,7 @@ LAYOUTS = {
 @each_kernel_and_mode
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, mode, layout):
-    a, b = operands(*((200, 136, 296) if ON_GPU else (24, 16, 264)), mode)
+    a, b = operands(*((200, 136, 296) if ON_GPU else (32, 16, 264)), mode)
     check(LAYOUTS[layout](a), LAYOUTS[layout](b), backend, mode)
     if layout == "transposed":
         check(LAYOUTS[layout](a), b, backend, mode)
@@ -63,7 +63,7 @@ def test_layouts(backend, mode, layout):
 @pytest.mark.parametrize("layout", ["transposed", "misaligned", "padded", "stepped"])
 def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
     (a, b), precision = (
-        operands(*((150, 72, 264) if ON_GPU else (10, 24, 264)), mode),
+        operands(*((150, 72, 264) if ON_GPU else (10, 32, 264)), mode),
         MODES[mode][1],
     )
     a = torch.stack([a, -a])
@@ -77,12 +77,12 @@ def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
 @each_kernel_and_mode
 def test_batches_and_vectors(backend, mode):
     for a_shape, b_shape in [
-        ((3, 9, 264), (3, 264, 8)),
-        ((2, 1, 9, 264), (3, 264, 8)),
-        ((2, 3, 5, 264), (264, 8)),
-        ((5, 264), (2, 264, 7)),
-        ((264,), (2, 264, 8)),
-        ((2, 5, 264), (264,)),
+        ((3, 33, 264), (3, 264, 8)),
+        ((2, 1, 9, 264), (3, 264, 32)),
+        ((2, 3, 7, 264), (264, 8)),
+        ((5, 264), (2, 264, 35)),
+        ((264,), (2, 264, 32)),
+        ((2, 17, 264), (264,)),
         ((264,), (264,)),
     ]:
         a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in (a_shape, b_shape))
@@ -94,7 +94,7 @@ def test_batches_and_vectors(backend, mode):
 
 @each_kernel_and_mode
 def test_heads_are_read_in_place(backend, mode):
-    q, k = normal(2, 20, 2, 3, 256, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
+    q, k = normal(2, 36, 2, 3, 256, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
     check(q, k.mT, backend, mode)
 
 
@@ -157,6 +157,20 @@ def test_every_tile(backend, mode, shape, monkeypatch):
     for tile in tuning.tiles_for(problem):
         monkeypatch.setattr(tuning, "tile_for", lambda _, tile=tile: tile)
         assert_near(wgmma.plan(problem).bind()(a, b), a, b, precision)
+
+
+@each(["cuda.double"])
+@pytest.mark.parametrize("layout", ["padded", "transposed", "misaligned", "stepped"])
+@pytest.mark.parametrize(
+    "panel", [None, *double.PANELS], ids=lambda panel: str(panel and panel[:2])
+)
+def test_every_panel(backend, layout, panel, monkeypatch):
+    monkeypatch.setattr(double, "panel_for", lambda _: panel)
+    for rows, columns, depth in [(300, 200, 264), (129, 67, 33), (3, 5, 16), (260, 136, 2)]:
+        a, b = normal(2, 1, rows, depth), normal(3, depth, columns)
+        a, b, out = (LAYOUTS[layout](x) for x in (a, b, (a @ b) * torch.nan))
+        double.plan(describe(a, b, out, "fp32")).bind()(a, b, out)
+        assert_near(out, a, b)
 
 
 @each(["cuda.wgmma", "triton.mma", "cuda.tiled"])

@@ -11,10 +11,10 @@ from rafters.linalg import matmul
 
 
 def ragged(backend, mode):
-    """Aligned, then transposed and misaligned, then with something to repair."""
+    """Aligned, then transposed and misaligned, then with NaNs and leaders to repair."""
     precision = MODES[mode][1]
     matmul(*operands(136, 72, 1160, mode), precision=precision, backend=backend)
-    a, b = operands(67, 35, 259, mode)
+    a, b = operands(67, 35, 259, mode, "scaled")
     a[-1, -1] = torch.inf
     matmul(a.T.contiguous().T, b.repeat(2, 1, 1), precision=precision, backend=backend)
 
@@ -23,6 +23,14 @@ def large(backend, mode):
     """Clusters, more tiles than blocks, and for float32 a third sum in shared memory."""
     shape = (2904, 2904, 2056) if mode == "float32" else (4090, 2040, 328)
     matmul(*operands(*shape, mode), backend=backend)
+
+
+def panels(backend, mode):
+    """Narrow ones and wide ones. A split product needs them for its repair."""
+    for shape in ((1000, 900, 260), (2040, 2001, 515)):
+        a, b = operands(*shape, mode)
+        a[::8, 0] = torch.inf
+        matmul(a, b, backend=backend)
 
 
 def deep(backend, mode):
@@ -38,7 +46,9 @@ def deep(backend, mode):
         on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
         on_backend("cuda.wgmma", "large", "float32 bfloat16"),
         on_backend("cuda.wgmma", "deep", "float32 bfloat16"),
+        on_backend("cuda.wgmma", "panels", "float32"),
         on_backend("cuda.double", "ragged", "float32"),
+        on_backend("cuda.double", "panels", "float32"),
         on_backend("cuda.tiled", "ragged", "float32"),
         on_backend("triton.mma", "ragged", "float32 tf32 bfloat16"),
     ],

@@ -8,14 +8,13 @@ from math import hypot, inf, prod, sqrt
 
 import torch
 
-from rafters.core.backend import gpu
-from rafters.core.integers import ceil_div
 from rafters.linalg.matmul import cublas, summation
 from rafters.linalg.matmul.cuda import double, tuning
 from rafters.linalg.matmul.cuda.boxes import readable, writable
 from rafters.linalg.matmul.problem import Problem
 
 _MARGIN = 0.85
+_CROWD = 32
 
 
 def cublas_is_fastest(problem: Problem) -> bool:
@@ -54,7 +53,9 @@ def _wgmma(problem: Problem) -> float:
     product = tuning.microseconds(problem, tuning.tile_for(problem))
     ragged = 0 if writable(problem.out) else 1 + 0.7 * problem.out.megabytes
     if problem.is_float32:
-        return 4.3 + 0.82 * (problem.a.megabytes + problem.b.megabytes) + product + ragged
+        is_all_leaders = max(problem.rows, problem.columns) + problem.out.count <= _CROWD
+        split = 4.3 + 0.82 * (problem.a.megabytes + problem.b.megabytes)
+        return split + product + ragged + (_double(problem) if is_all_leaders else 0)
     copies = sum(1.35 + 0.7 * x.megabytes for x in (problem.a, problem.b) if not readable(x))
     return 1.45 + copies + hypot(product, 0.38 * problem.megabytes) + ragged
 
@@ -62,9 +63,5 @@ def _wgmma(problem: Problem) -> float:
 def _double(problem: Problem) -> float:
     if problem.dtype != torch.float32:
         return inf
-    slices = double.slices_of(problem)
-    warps = problem.tiles(double.TILE, double.TILE) * slices
-    waves = ceil_div(warps, double.WARPS * gpu(problem).sm_count)
-    steps = ceil_div(problem.depth, double.WARP_DEPTH * slices)
     writing = (0.4 if problem.out.has_aligned_lines else 2.5) * problem.out.megabytes
-    return 1.8 + waves * steps + 0.2 * problem.megabytes + writing
+    return 1.8 + double.microseconds(problem) + writing

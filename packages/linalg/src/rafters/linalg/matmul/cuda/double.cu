@@ -1,6 +1,6 @@
 // A float32 product summed in float64, as double.cuh says. It needs no scratch memory.
 //
-// A block takes WARPS / SLICES tiles. Latency bounds small products, and L1 large ones.
+// A block takes WARPS / SLICES tiles. Latency bounds it; large products go to panel.cu.
 #include "double.cuh"
 
 namespace matmul {
@@ -32,20 +32,5 @@ extern "C" __global__ void __launch_bounds__(matmul::WARPS* rafters::WARP)
   release_next_kernel();
   float share[VALUES / SLICES];
   add_slices<SLICES>(share, sums);
-  if (!exists) return;
-
-#pragma unroll
-  for (int run = 0; run < VALUES / SLICES; run += 4) {
-    const int i = slice * (VALUES / SLICES) + run;
-    float* target = result_at(tensors.out, product, corner, i);
-    const float* values = share + run;
-    if (OUT_RUNS == ALONG_LINES && is_inside(product, corner, i + 3)) {
-      store(target, Pack<float, 4>::from({values[0], values[1], values[2], values[3]}));
-    } else {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (is_inside(product, corner, i + j)) target[j * product.out.step] = values[j];
-      }
-    }
-  }
+  if (exists) store_values(tensors.out, product, corner, slice * VALUES / SLICES, share);
 }

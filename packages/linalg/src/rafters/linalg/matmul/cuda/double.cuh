@@ -18,10 +18,11 @@ struct Corner {
   __device__ i64 column_of(int i) const { return column + lane_index() % 4 * 8 + i % 8; }
 };
 
-__device__ inline Corner corner_of(u32 tile, const Product& product) {
-  const u32 rows = (product.rows + TILE - 1) / TILE, columns = (product.columns + TILE - 1) / TILE;
-  const u32 row = tile / columns;
-  return {row / rows, i64(row % rows) * TILE, i64(tile % columns) * TILE};
+template <int ROWS = TILE, int COLUMNS = TILE>
+__device__ Corner corner_of(u32 tile, const Product& product) {
+  const u32 down = (product.rows + ROWS - 1) / ROWS;
+  const u32 across = (product.columns + COLUMNS - 1) / COLUMNS, row = tile / across;
+  return {row / down, i64(row % down) * ROWS, i64(tile % across) * COLUMNS};
 }
 
 __device__ inline float* result_at(float* out, const Product& product, Corner corner, int i) {
@@ -33,21 +34,47 @@ __device__ inline bool is_inside(const Product& product, Corner corner, int i) {
   return corner.row_of(i) < product.rows && corner.column_of(i) < product.columns;
 }
 
+// A thread's values from number `first` on. `wanted` has a bit for each of all its values.
+template <class T, int N>
+__device__ void store_values(float* out, const Product& product, Corner corner, int first,
+                             const T (&values)[N], u32 wanted = ~0u) {
+#pragma unroll
+  for (int run = 0; run < N; run += 4) {
+    const int i = first + run;
+    float* target = result_at(out, product, corner, i);
+    const T* x = values + run;
+    if (OUT_RUNS == ALONG_LINES && (~wanted >> i & 15) == 0 && is_inside(product, corner, i + 3)) {
+      store(target, Pack<float, 4>::from({float(x[0]), float(x[1]), float(x[2]), float(x[3])}));
+    } else {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (wanted >> i + j & 1 && is_inside(product, corner, i + j)) {
+          target[j * product.out.step] = x[j];
+        }
+      }
+    }
+  }
+}
+
+// Two rows at one place of the depth and at the next, and a column at both.
+__device__ inline void multiply_step(double* d, double2 rows, double2 next, double2 column) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(d[0]), "+d"(d[4]), "+d"(d[8]), "+d"(d[12])
+      : "d"(rows.x), "d"(rows.y), "d"(next.x), "d"(next.y), "d"(column.x), "d"(column.y));
+}
+
 __device__ inline void multiply(double (&sums)[VALUES], const Patch<LENGTH>& a,
                                 const Patch<LENGTH>& b) {
+  const auto &x = a.values, &y = b.values;
 #pragma unroll
   for (int k = 0; k < LENGTH; k += 2) {
 #pragma unroll
     for (int i = 0; i < PATCH_LINES; i += 2) {
 #pragma unroll
       for (int j = 0; j < PATCH_LINES; ++j) {
-        double* d = sums + 8 * i + j;
-        asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+d"(d[0]), "+d"(d[4]), "+d"(d[8]), "+d"(d[12])
-            : "d"(double(a.values[i][k])), "d"(double(a.values[i + 1][k])),
-              "d"(double(a.values[i][k + 1])), "d"(double(a.values[i + 1][k + 1])),
-              "d"(double(b.values[j][k])), "d"(double(b.values[j][k + 1])));
+        multiply_step(sums + 8 * i + j, {x[i][k], x[i + 1][k]}, {x[i][k + 1], x[i + 1][k + 1]},
+                      {y[j][k], y[j][k + 1]});
       }
     }
   }

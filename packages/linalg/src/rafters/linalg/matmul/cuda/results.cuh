@@ -1,6 +1,7 @@
 // How a consumer warp of wgmma.cu writes its 16 rows of a tile.
 #pragma once
 #include "sums.cuh"
+#include "verdict.cuh"
 
 namespace matmul {
 
@@ -20,20 +21,55 @@ __device__ inline u32 column_of(Corner corner, int i) {
   return corner.column + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
 }
 
-// Undoes the scales of split operands. Returns whether this thread left a NaN to repair.
-__device__ inline bool unscale(Sum& sum, Corner corner, const Product& product,
-                               const LineScale* of_rows, const LineScale* of_columns) {
+// Undoes the scales of split operands, if the lines alone show that the warp's sums are sure.
+__device__ inline bool unscale_if_sure(Sum& sum, Corner corner, const Product& product,
+                                       const LineScale* of_rows, const LineScale* of_columns) {
+  const u32 lane = lane_index();
+  const LineScale row = of_rows[min(corner.row + lane % WARP_ROWS, u32(product.rows) - 1)];
+  bool is_whole = row.loss == 0 && row.root > 0;
+  float roots[COLUMNS / WARP], widest = 0;
+#pragma unroll
+  for (int i = 0; i < COLUMNS / WARP; ++i) {
+    const u32 own = min(corner.column + i * WARP + lane, u32(product.columns) - 1);
+    const LineScale column = of_columns[own];
+    is_whole &= column.loss == 0 && column.root > 0;
+    roots[i] = column.root, widest = fmaxf(widest, opening(column));
+  }
+  if (!__all_sync(ALL_LANES, is_whole & !(opening(row) * warp_max(widest) > 1))) return false;
+
+  const float rows[] = {__shfl_sync(ALL_LANES, row.root, row_of({}, 0)),
+                        __shfl_sync(ALL_LANES, row.root, row_of({}, 2))};
+#pragma unroll
+  for (int i = 0; i < Sum::SIZE; i += i % 2 ? 3 : 1) {
+    const float column = __shfl_sync(ALL_LANES, roots[i / 16], column_of({}, i % 16));
+#pragma unroll
+    for (int below = 0; below < 2; ++below) {
+      const float root = rows[below] * column;
+      sum[i + 2 * below] = sum[i + 2 * below] * root * root;
+    }
+  }
+  return true;
+}
+
+// The same for any lines, element by element. Returns the work of repairing the warp's NaNs.
+__device__ inline u32 unscale(Sum& sum, Corner corner, const Product& product,
+                              const LineScale* of_rows, const LineScale* of_columns) {
   const u32 last_row = product.rows - 1, last_column = product.columns - 1;
   const LineScale rows[] = {of_rows[min(row_of(corner, 0), last_row)],
                             of_rows[min(row_of(corner, 2), last_row)]};
-  bool unsure[2] = {};
+  u32 work = 0;
 #pragma unroll
-  for (int i = 0; i < Sum::SIZE; ++i) {
-    const u32 column = column_of(corner, i);
-    sum[i] = unscaled(sum[i], rows[i / 2 % 2], of_columns[min(column, last_column)]);
-    unsure[i / 2 % 2] |= sum[i] != sum[i] && column <= last_column;
+  for (int first = 0; first < Sum::SIZE; first += 16) {  // half a tile of the repair's
+    u32 nans = 0;
+#pragma unroll
+    for (int i = first; i < first + 16; ++i) {
+      const u32 column = column_of(corner, i);
+      sum[i] = unscaled(sum[i], rows[i / 2 % 2], of_columns[min(column, last_column)]);
+      nans += isnan(sum[i]) & (column <= last_column) & (row_of(corner, i) <= last_row);
+    }
+    work += min(__reduce_add_sync(ALL_LANES, nans), TILE_WORK / 2u);
   }
-  return unsure[0] && row_of(corner, 0) <= last_row || unsure[1] && row_of(corner, 2) <= last_row;
+  return work;
 }
 
 // Lays the values from `first` on into a box of 16 rows.

@@ -1,16 +1,14 @@
 // Splits both float32 operands into float16 halves, laid out as halves.cuh says.
 //
 // A cluster takes a strip of STRIP lines, and its warps share the depth. Each thread keeps its
-// patch in registers while the cluster agrees on each line's scale, so the operands are read once,
-// unless the depth takes several rounds. Memory bounds it.
-#include <rafters/cluster.cuh>
-
-#include "halves.cuh"
+// patch in registers while the cluster surveys each line, so the operands are read once, unless
+// the depth takes several rounds. Memory bounds it.
+#include "survey.cuh"
+#include "verdict.cuh"
 
 namespace matmul {
 
 constexpr int LENGTH = 8;
-constexpr int DEPTH_LANES = WARP * PATCH_LINES / STRIP;
 
 struct Tensors {
   const float *a, *b;
@@ -25,38 +23,24 @@ struct Operand {
 };
 
 struct Arguments {
-  i64 depth, rounds, cluster, strips_of_a;
+  i64 depth, rounds, cluster, strips_of_a, verdict_offset;
   Operand a, b;
 };
 
 __device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
 
-__device__ inline u32 largest_along_depth(u32 bits) {
-#pragma unroll
-  for (int step = DEPTH_LANES / 2; step > 0; step /= 2) {
-    bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, step));
-  }
-  return bits;
+// The line is scaled by 4 to the minus this.
+__device__ inline int root_exponent(const Survey& survey) {
+  return max(int(survey.peak >> 23) - 127 - 13 >> 1, -63);
 }
 
-// From each thread's peaks to the cluster's. They are the bits of magnitudes, so NaN is largest.
-__device__ inline void share_peaks(u32 (&peaks)[PATCH_LINES], u32* of_block, u32 blocks) {
-  const u32 depth_lane = lane_index() % DEPTH_LANES;
-  of_block += lane_index() / DEPTH_LANES * PATCH_LINES;
-#pragma unroll
-  for (int i = 0; i < PATCH_LINES; ++i) {
-    peaks[i] = largest_along_depth(peaks[i]);
-    if (depth_lane == 0) atomicMax(of_block + i, peaks[i]);
-  }
-  cluster_sync();
-  for (u32 rank = depth_lane; rank < blocks; rank += DEPTH_LANES) {
-    const auto theirs = load_from_peer<PATCH_LINES>(rank, reinterpret_cast<float*>(of_block));
-#pragma unroll
-    for (int i = 0; i < PATCH_LINES; ++i) peaks[i] = max(peaks[i], theirs.words[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < PATCH_LINES; ++i) peaks[i] = largest_along_depth(peaks[i]);
-  cluster_arrive();
+// All but the loss.
+__device__ inline void describe(LineScale& line, const Survey& survey, float depth) {
+  const float peak = __uint_as_float(survey.peak), scale = power_of_two(-2 * root_exponent(survey));
+  const float lean = survey.signs * reciprocal(depth);
+  line.root = peak <= FLOAT_MAX ? power_of_two(root_exponent(survey)) : not_a_number();
+  line.dwarfed = dwarfed_sums(peak * scale, survey.mean * scale, lean, depth);
+  line.size = line_size(peak, survey.mean, depth);
 }
 
 // Returns the loss of the faint values. Each counts a little, as scaling it may have underflowed.
@@ -84,7 +68,7 @@ __device__ inline u32 store_halves(f16* target, const float (&values)[LENGTH], f
 
 template <int RUNS>
 __device__ void split_strip(const float* source, char* scratch, const Operand& operand, u32 strip,
-                            const Arguments& arguments, u32* peaks_of_block) {
+                            const Arguments& arguments) {
   const u32 blocks = arguments.cluster, rounds = REREADS ? arguments.rounds : 1;
   const u32 strips = (operand.lines + STRIP - 1) / STRIP, matrix = strip / strips;
   const i64 line = strip % strips * STRIP + lane_index() / DEPTH_LANES * PATCH_LINES;
@@ -97,39 +81,33 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   source += operand.batch.offset(matrix, strides) + line * strides.line;
   f16* halves = reinterpret_cast<f16*>(scratch + operand.halves_offset) + place * 2 * padded_depth;
   LineScale* scales = reinterpret_cast<LineScale*>(scratch + operand.scales_offset) + place;
+  const u32 own_line = lane_index() % PATCH_LINES;
+  const bool describes = warp == 0 && own_line < lines_left;
+  const float depth = u32(arguments.depth);
 
-  // Find the peaks. The rounds go backwards, so that the first one's patch stays.
+  // The rounds go backwards, so that the first one's patch stays.
   await_previous_kernel();
   Patch<LENGTH> patch;
-  u32 peaks[PATCH_LINES] = {};
+  Survey surveys[PATCH_LINES] = {};
 #pragma unroll 1
   for (u32 round = rounds; round-- > 0;) {
     const i64 k = first + round * round_depth;
     patch.template read<RUNS>(source + k * strides.step, strides, lines_left, arguments.depth - k);
 #pragma unroll
-    for (int i = 0; i < PATCH_LINES; ++i) {
-#pragma unroll
-      for (float value : patch.values[i]) {
-        peaks[i] = max(peaks[i], __float_as_uint(value) & 0x7fffffff);
-      }
-    }
+    for (int i = 0; i < PATCH_LINES; ++i) surveys[i].add(patch.values[i], reciprocal(depth));
   }
-#pragma unroll
-  for (int i = 0; i < PATCH_LINES; ++i) {
-    if (first == 0 && i < lines_left) scales[i].loss = 0;
-  }
-  share_peaks(peaks, peaks_of_block, blocks);
+  if (describes) scales[own_line].loss = 0;
+  const Survey survey = pooled(surveys, blocks);
   release_next_kernel();
 
-  float scale[PATCH_LINES];
-#pragma unroll
-  for (int i = 0; i < PATCH_LINES; ++i) {
-    const int exponent = int(peaks[i] >> 23) - 127, half = max(exponent - 13 >> 1, -63);
-    scale[i] = power_of_two(-2 * half);
-    if (first == 0 && i < lines_left) {
-      scales[i].root = exponent == 128 ? not_a_number() : power_of_two(half);
-    }
+  __shared__ Pack<float, PATCH_LINES> factors[STRIP / PATCH_LINES];
+  auto& shared_factors = factors[lane_index() / PATCH_LINES];
+  if (warp_index() == 0) {
+    shared_factors.words[own_line] = __float_as_uint(power_of_two(-2 * root_exponent(survey)));
   }
+  __syncthreads();
+  const auto scale = shared_factors;
+  if (describes) describe(scales[own_line], survey, depth);
 
 #pragma unroll 1
   for (u32 k = first; k < padded_depth;) {
@@ -143,7 +121,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
     if (!REREADS || (k += round_depth) >= padded_depth) break;
     patch.template read<RUNS>(source + k * strides.step, strides, lines_left, arguments.depth - k);
   }
-  cluster_wait();  // no block leaves while another reads its peaks
+  cluster_wait();
 }
 
 }  // namespace matmul
@@ -151,14 +129,15 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
 extern "C" __global__ void __launch_bounds__(config::REREADS ? 512 : 1024)
     matmul_split(matmul::Tensors tensors, const __grid_constant__ matmul::Arguments arguments) {
   using namespace matmul;
-  __shared__ alignas(16) u32 peaks[STRIP];
-  if (threadIdx.x < STRIP) peaks[threadIdx.x] = 0;
-  __syncthreads();
   const u32 strip = blockIdx.x / u32(arguments.cluster), strips_of_a = arguments.strips_of_a;
   if (strip < strips_of_a) {
-    split_strip<A_RUNS>(tensors.a, tensors.scratch, arguments.a, strip, arguments, peaks);
+    split_strip<A_RUNS>(tensors.a, tensors.scratch, arguments.a, strip, arguments);
   } else {
-    split_strip<B_RUNS>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments,
-                        peaks);
+    split_strip<B_RUNS>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments);
+  }
+  if (blockIdx.x == 0 && warp_index() == 0) {
+    Verdict& verdict = *reinterpret_cast<Verdict*>(tensors.scratch + arguments.verdict_offset);
+    verdict.largest_of_groups[lane_index()] = 0;
+    if (lane_index() == 0) verdict.work = 0;
   }
 }

@@ -14,7 +14,8 @@ from rafters.core.plan import Step
 from rafters.linalg.matmul.cuda.launches import packed, program, runs
 from rafters.linalg.matmul.problem import Matrices, Problem
 
-_HALF_RUN, _SCALE_BYTES, _WARP_VALUES = 32, 8, 1024
+_HALF_RUN, _WARP_VALUES = 32, 1024
+_SCALE_BYTES, _SURVEY_BYTES, _VERDICT_BYTES = 16, 16, 4 * (WARP + 1)
 _STRIP, _WARPS, _LARGEST_CLUSTER = 32, 8, 8
 
 
@@ -25,6 +26,7 @@ class Layout(NamedTuple):
     b_halves: int
     a_scales: int
     b_scales: int
+    verdict: int
     end: int
 
 
@@ -36,28 +38,37 @@ def halves_of(x: Matrices) -> Matrices:
 def layout(problem: Problem) -> Layout:
     operands = (problem.a, problem.b)
     sizes = [x.count * x.lines * halves_of(x).length * 2 for x in operands]
-    sizes += [round_up(x.count * x.lines * _SCALE_BYTES, 16) for x in operands]
-    return Layout(0, *accumulate(sizes))
+    sizes += [x.count * x.lines * _SCALE_BYTES for x in operands]
+    return Layout(0, *accumulate([*sizes, _VERDICT_BYTES]))
+
+
+def places(problem: Problem) -> tuple[int, ...]:
+    """The fields of a `Places`."""
+    offsets = layout(problem)
+    of_a, of_b = (x.packed("scratch", x.dtype, 1).strides for x in (problem.a, problem.b))
+    return offsets.a_scales, *of_a, offsets.b_scales, *of_b, offsets.verdict
 
 
 def step(problem: Problem) -> Step:
-    a, b, places = problem.a, problem.b, layout(problem)
+    a, b, offsets = problem.a, problem.b, layout(problem)
     warps_in_strip = ceil_div(problem.depth, _WARP_VALUES // _STRIP)
     cluster = min(next_power_of_two(ceil_div(warps_in_strip, _WARPS)), _LARGEST_CLUSTER)
     rereads = warps_in_strip > cluster * MAX_THREADS // WARP
     rounds = ceil_div(warps_in_strip, cluster * 16) if rereads else 1
+    warps = ceil_div(warps_in_strip, cluster * rounds)
     strips = [x.count * ceil_div(x.lines, _STRIP) for x in (a, b)]
     fields = (
-        *(problem.depth, rounds, cluster, strips[0]),
-        *(a.lines, *a.batch_sizes, *a.strides, places.a_halves, places.a_scales),
-        *(b.lines, *b.batch_sizes, *b.strides, places.b_halves, places.b_scales),
+        *(problem.depth, rounds, cluster, strips[0], offsets.verdict),
+        *(a.lines, *a.batch_sizes, *a.strides, offsets.a_halves, offsets.a_scales),
+        *(b.lines, *b.batch_sizes, *b.strides, offsets.b_halves, offsets.b_scales),
     )
     launch = CudaLaunch(
         gpu(problem),
-        program(problem, "split", STRIP=_STRIP, REREADS=rereads, A_RUNS=runs(a), B_RUNS=runs(b)),
+        program(problem, "split", REREADS=rereads, A_RUNS=runs(a), B_RUNS=runs(b)),
         sum(strips) * cluster,
-        ceil_div(warps_in_strip, cluster * rounds) * WARP,
+        warps * WARP,
         packed(fields),
+        shared_bytes=warps * _STRIP * _SURVEY_BYTES,
         cluster=cluster,
         overlap=True,
     )

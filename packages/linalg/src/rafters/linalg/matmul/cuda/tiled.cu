@@ -2,13 +2,14 @@
 //
 // A block takes 64 x 64 elements and each thread 4 x 4, through shared memory. Sums of CARRY_DEPTH
 // products are carried to the total, so the error does not grow with the depth. The CUDA cores
-// bound it.
-#include "matrices.cuh"
+// bound it. In float32, a tile's leaders are summed again where their errors might show.
+#include "dots.cuh"
+#include "leaders.cuh"
 
 namespace matmul {
 
 constexpr int TILE = 64, THREADS = 256, DEPTH = 16, CARRY_DEPTH = 8, SIDE = 4;
-constexpr int FETCHED = TILE * DEPTH / THREADS;
+constexpr int FETCHED = TILE * DEPTH / THREADS, LINE_LANES = THREADS / TILE;
 
 struct Tensors {
   const Element *a, *b;
@@ -24,13 +25,12 @@ struct Fetcher {
   i64 step;
   int line, k;
   bool has_line;
-  float values[FETCHED];
+  float values[FETCHED], peak = 0, mean = 0;
 
   __device__ Fetcher(const Element* corner, const Strides& strides, i64 lines_left) {
     const bool along_lines = strides.step < strides.line;
-    constexpr int LANES = THREADS / TILE;
-    line = along_lines ? threadIdx.x / LANES : threadIdx.x % TILE;
-    k = along_lines ? threadIdx.x % LANES : threadIdx.x / TILE;
+    line = along_lines ? threadIdx.x / LINE_LANES : threadIdx.x % TILE;
+    k = along_lines ? threadIdx.x % LINE_LANES : threadIdx.x / TILE;
     step = strides.step;
     has_line = line < lines_left;
     source = corner + line * strides.line + k * step;
@@ -45,9 +45,27 @@ struct Fetcher {
     source += DEPTH * step;
   }
 
-  __device__ void put(Stage& stage) const {
+  // `weight` is one over the depth.
+  __device__ void put(Stage& stage, float weight) {
 #pragma unroll
-    for (int i = 0; i < FETCHED; ++i) stage[k + i * (DEPTH / FETCHED)][line] = values[i];
+    for (int i = 0; i < FETCHED; ++i) {
+      stage[k + i * (DEPTH / FETCHED)][line] = values[i];
+      peak = fmaxf(peak, fabsf(values[i])), mean = fmaf(fabsf(values[i]), weight, mean);
+    }
+  }
+
+  // The whole block calls it. It leaves the size of each line in the stage's first row.
+  __device__ void put_sizes(Stage& stage, float depth) {
+    stage[k][line] = peak, stage[LINE_LANES + k][line] = mean;
+    __syncthreads();
+    if (k == 0) {
+#pragma unroll
+      for (int other = 1; other < LINE_LANES; ++other) {
+        peak = fmaxf(peak, stage[other][line]), mean += stage[LINE_LANES + other][line];
+      }
+      stage[0][line] = line_size(peak, mean, depth);
+    }
+    __syncthreads();
   }
 };
 
@@ -72,6 +90,29 @@ struct Sums {
   }
 };
 
+// A bit for each of a thread's leaders. Random scales give every tile hundreds, so those are left
+// out whose typical value is under half of the warp's largest: their errors cannot show.
+__device__ inline u32 leaders(const Sums& sums, const float* rows, const float* columns, int row,
+                              int column, float depth) {
+  float largest = 0;
+#pragma unroll
+  for (int n = 0; n < SIDE * SIDE; ++n) {
+    const float magnitude = fabsf(sums.total[n / SIDE][n % SIDE]);
+    if (magnitude <= FLOAT_MAX) largest = fmaxf(largest, magnitude);
+  }
+  const auto of_lane = [](const float* sizes) {
+    return fmaxf(sizes[lane_index()], sizes[WARP + lane_index()]);
+  };
+  const float lead = lead_over(largest_of_group(of_lane(rows), of_lane(columns)));
+  const float showing = rough_root(warp_max(largest)) * rough_root(rough_root(depth) / 2);
+  u32 bits = 0;
+#pragma unroll
+  for (int n = 0; n < SIDE * SIDE; ++n) {
+    bits |= (rows[row + n / SIDE] * columns[column + n % SIDE] > fmaxf(lead, showing)) << n;
+  }
+  return bits;
+}
+
 }  // namespace matmul
 
 extern "C" __global__ void __launch_bounds__(matmul::THREADS)
@@ -87,11 +128,12 @@ extern "C" __global__ void __launch_bounds__(matmul::THREADS)
   Fetcher a(tensors.a + corner(product.a, top), product.a, product.rows - top);
   Fetcher b(tensors.b + corner(product.b, left), product.b, product.columns - left);
   const int row = threadIdx.x / (TILE / SIDE) * SIDE, column = threadIdx.x % (TILE / SIDE) * SIDE;
+  const float depth = product.depth, weight = reciprocal(depth);
 
   Sums sums;
   a.fetch(product.depth), b.fetch(product.depth);
   for (i64 depth_left = product.depth; depth_left > 0; depth_left -= DEPTH) {
-    a.put(a_stage), b.put(b_stage);
+    a.put(a_stage, weight), b.put(b_stage, weight);
     __syncthreads();
     a.fetch(depth_left - DEPTH), b.fetch(depth_left - DEPTH);
     sums.add(a_stage, b_stage, row, column);
@@ -105,5 +147,17 @@ extern "C" __global__ void __launch_bounds__(matmul::THREADS)
     if (top + row + i < product.rows && left + column + j < product.columns) {
       store_one(out + i * product.out.line + j * product.out.step, sums.total[i][j]);
     }
+  }
+
+  if constexpr (is_same<Element, float>) {
+    a.put_sizes(a_stage, depth), b.put_sizes(b_stage, depth);
+    each_bit(leaders(sums, *a_stage, *b_stage, row, column, depth), [&](u32 lane, u32 n) {
+      const int i = __shfl_sync(ALL_LANES, row, lane) + n / SIDE;
+      const int j = __shfl_sync(ALL_LANES, column, lane) + n % SIDE;
+      const float sum = dot<4>(tensors.a + corner(product.a, top + i),
+                               tensors.b + corner(product.b, left + j), product);
+      Element* target = out + n / SIDE * product.out.line + n % SIDE * product.out.step;
+      if (lane_index() == lane) store_one(target, sum);
+    });
   }
 }

@@ -26,7 +26,7 @@ struct Tensors {
 struct Arguments {
   Product product;
   i64 tasks, cluster_rows, tile_columns, band;
-  i64 row_scales_offset, column_scales_offset, flags_offset;  // in the scratch memory
+  Places places;
 };
 
 struct alignas(BOX_ALIGNMENT) Shared {
@@ -121,7 +121,6 @@ __device__ inline void consume(Shared& shared, const Tensors& tensors, const Arg
                                const TensorMap& out, u32 warp) {
   const Product& product = arguments.product;
   Place place;
-  bool unsure = false;
   await_previous_kernel();
   for (u32 task = blockIdx.x / CLUSTER; task < u32(arguments.tasks); task += gridDim.x / CLUSTER) {
     Corner corner = tile_of(task, arguments);
@@ -130,13 +129,13 @@ __device__ inline void consume(Shared& shared, const Tensors& tensors, const Arg
     sum_tile(sums, shared, place, stages_of(product), warp);
 
     if constexpr (SPLIT) {
-      const auto scales = [&](i64 offset, const Strides& operand, i64 lines) {
-        const LineScale* all = reinterpret_cast<LineScale*>(tensors.scratch + offset);
-        return all + product.batch.offset(corner.matrix, operand) * lines;
-      };
-      unsure |= unscale(sums.total, corner, product,
-                        scales(arguments.row_scales_offset, product.a, product.rows),
-                        scales(arguments.column_scales_offset, product.b, product.columns));
+      const Places& places = arguments.places;
+      const LineScale* rows = places.rows.of(tensors.scratch, product, corner.matrix);
+      const LineScale* columns = places.columns.of(tensors.scratch, product, corner.matrix);
+      if (!unscale_if_sure(sums.total, corner, product, rows, columns)) {
+        const u32 work = unscale(sums.total, corner, product, rows, columns);
+        if (work && lane_index() == 0) atomicAdd(&places.verdict(tensors.scratch).work, work);
+      }
     }
     const i64 matrix = product.batch.offset(corner.matrix, product.out);
     const u32 slots = shared_address(shared.slots[warp]);
@@ -146,12 +145,34 @@ __device__ inline void consume(Shared& shared, const Tensors& tensors, const Arg
       store_elements(sums.total, corner, product, tensors.out + matrix, slots);
     }
   }
-  if constexpr (SPLIT) {
-    unsure = __any_sync(ALL_LANES, unsure);
-    u32* flags = reinterpret_cast<u32*>(tensors.scratch + arguments.flags_offset);
-    if (lane_index() == 0) flags[blockIdx.x * CONSUMER_WARPS + warp] = unsure;
-  }
   if (STORES_BOXES && lane_index() == 0) await_stored_boxes<0>();
+}
+
+// An otherwise idle warp measures the crowd of leaders.cuh. The groups turn from tile to tile, so
+// that lines which are large at regular intervals still reach them all.
+__device__ inline void measure_crowd(char* scratch, const Arguments& arguments) {
+  const Product& product = arguments.product;
+  const Places& places = arguments.places;
+  float largest = 0;
+  await_previous_kernel();
+  for (u32 task = blockIdx.x / CLUSTER; task < u32(arguments.tasks); task += gridDim.x / CLUSTER) {
+    const Corner tile = tile_of(task, arguments);
+    const u32 turn = tile.matrix + tile.row / ROWS + tile.column / COLUMNS;
+    const u32 turned = (lane_index() + turn) % WARP;
+    const auto size = [&](const Places::Scales& scales, u32 first, u32 count, u32 end) {
+      const LineScale* lines = scales.of(scratch, product, tile.matrix);
+      float size = 0;
+#pragma unroll
+      for (u32 i = 0; i < count; i += WARP) {
+        if (first + turned + i < end) size = fmaxf(size, lines[first + turned + i].size);
+      }
+      return size;
+    };
+    const float row = size(places.rows, tile.row, ROWS, product.rows);
+    const float column = size(places.columns, tile.column, COLUMNS, product.columns);
+    largest = fmaxf(largest, largest_of_group(row, column));
+  }
+  atomicMax(places.verdict(scratch).largest_of_groups + lane_index(), __float_as_uint(largest));
 }
 
 }  // namespace matmul
@@ -174,6 +195,7 @@ extern "C" __global__ void __launch_bounds__((config::CONSUMERS + 1) * rafters::
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMERS > 1) shrink_registers<40>();
     if (produces) produce(shared, arguments, a, b);
+    if (SPLIT && warp == CONSUMER_WARPS + 1) measure_crowd(tensors.scratch, arguments);
     __syncwarp();
   } else {
     if constexpr (CONSUMERS > 1) grow_registers<232>();

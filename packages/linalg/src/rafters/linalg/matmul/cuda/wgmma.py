@@ -21,7 +21,6 @@ LARGEST_SIZE = 2**30 - 1024
 """Coordinates have 32 bits, split operands are twice as deep, and tiles overhang."""
 _STEP_DEPTH = 16
 _BAND_ROWS = 2048
-_NO_SCRATCH = split.Layout(0, 0, 0, 0, 0)
 
 
 def refusal(problem: Problem) -> str | None:
@@ -49,21 +48,17 @@ def plan(problem: Problem) -> ChainPlan:
 
 
 def _split_plan(problem: Problem) -> ChainPlan:
-    """Each consumer warp leaves a flag after the halves and their scales."""
-    places = split.layout(problem)
+    offsets = split.layout(problem)
     a, b = (Boxed(split.halves_of(x), False) for x in (problem.a, problem.b))
-    launch = _launch(problem, a, b, places)
-    flags = launch.blocks * (launch.threads // WARP - 4)
     steps = [
         split.step(problem),
-        Step(launch, ("scratch", "scratch", "out", "scratch")),
-        double.repair(problem, places.end, flags),
+        Step(_launch(problem, a, b), ("scratch", "scratch", "out", "scratch")),
+        double.repair(problem, split.places(problem)),
     ]
-    scratch = Buffer((places.end + 4 * flags,), torch.int8, problem.device)
-    return problem.chain(steps, scratch=scratch)
+    return problem.chain(steps, scratch=Buffer((offsets.end,), torch.int8, problem.device))
 
 
-def _launch(problem: Problem, a: Boxed, b: Boxed, places: split.Layout = _NO_SCRATCH) -> CudaLaunch:
+def _launch(problem: Problem, a: Boxed, b: Boxed) -> CudaLaunch:
     tile, out = tuning.tile_for(problem), writable(problem.out)
     element, sums = a.matrices.dtype, summation.fastest(problem)
     kernel = program(
@@ -85,9 +80,10 @@ def _launch(problem: Problem, a: Boxed, b: Boxed, places: split.Layout = _NO_SCR
         COMPENSATED=sums.compensated,
     )
     is_tf32 = element == torch.float32
+    a_offset, b_offset = split.layout(problem)[:2] if problem.is_float32 else (0, 0)
     maps = (
-        a.map(0, tile.rows, places.a_halves, is_tf32),
-        b.map(1, tile.columns // tile.cluster, places.b_halves, is_tf32),
+        a.map(0, tile.rows, a_offset, is_tf32),
+        b.map(1, tile.columns // tile.cluster, b_offset, is_tf32),
     )
     tasks = problem.tiles(tile.rows * tile.cluster, tile.columns)
     clusters = ceil_div(tasks, tuning.waves(problem, tile))
@@ -97,7 +93,7 @@ def _launch(problem: Problem, a: Boxed, b: Boxed, places: split.Layout = _NO_SCR
         *product(seen),
         *(tasks, cluster_rows, ceil_div(problem.columns, tile.columns)),
         min(_BAND_ROWS // (tile.rows * tile.cluster), cluster_rows),
-        *(places.a_scales, places.b_scales, places.end),
+        *split.places(problem),
     )
     return CudaLaunch(
         gpu(problem),

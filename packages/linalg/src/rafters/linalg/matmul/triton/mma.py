@@ -7,8 +7,15 @@ import triton
 import triton.language as tl
 
 from rafters.core.triton_dot import narrow_dot
-from rafters.linalg.matmul.triton.matrices import addresses, matrix_offset, tile_of
-from rafters.linalg.matmul.triton.prepare import LOW_SCALE, SAFE_SUM
+from rafters.linalg.matmul.triton.matrices import addresses, tile_of
+from rafters.linalg.matmul.triton.scales import (
+    GROUPS,
+    LOW_SCALE,
+    SIZE,
+    join_crowd,
+    scales_of,
+    unscaled,
+)
 
 
 @triton.jit
@@ -46,23 +53,14 @@ def _split_sum(
 
 
 @triton.jit
-def _line_scales(
-    scales: tl.tensor, matrix: tl.tensor, lines: tl.tensor, inside: tl.tensor, batch: tl.tuple,
-    strides: tl.tuple,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    scales += (matrix_offset(matrix, batch, strides) // strides[0] + lines) * 2
-    return tl.load(scales, inside, 1.0), tl.load(scales + 1, inside, 0.0)
-
-
-@triton.jit
 def matmul_mma(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
-    flags: tl.tensor, shape: tl.tuple, batch: tl.tuple, a_strides: tl.tuple, b_strides: tl.tuple,
-    out_strides: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    verdict: tl.tensor, shape: tl.tuple, batch: tl.tuple, a_strides: tl.tuple, b_strides: tl.tuple,
+    out_strides: tl.tuple, scale_strides: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With scales, the operands are split. Then it leaves NaN where only float64 can tell, and
-    raises that tile's flag."""
+    fills the verdict."""
     matrix, down, across = tile_of(shape[0], shape[1], ROWS, COLUMNS)
     rows = (down * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -71,14 +69,16 @@ def matmul_mma(
     b = addresses(b, matrix, columns, tl.arange(0, DEPTH)[:, None], batch, b_strides)
     steps = (a_strides[1], b_strides[1])
 
-    if flags is not None:
+    if verdict is not None:
         total = _split_sum(a, b, has_row, has_column, depth, DEPTH, SEGMENT)
-        row_root, row_loss = _line_scales(a_scales, matrix, rows, has_row, batch, a_strides)
-        root, loss = _line_scales(b_scales, matrix, columns, has_column, batch, b_strides)
-        root, is_safe = root * row_root, tl.abs(total) >= SAFE_SUM * (loss + row_loss)
-        total = tl.where(is_safe, total * root * root, float("nan"))
-        flags += (matrix * tl.cdiv(shape[0], ROWS) + down) * tl.cdiv(shape[1], COLUMNS) + across
-        tl.store(flags, tl.max(((total != total) & has_row & has_column).to(tl.int32)).to(tl.int8))
+        row = scales_of(a_scales, matrix, rows, batch, scale_strides[0])
+        column = scales_of(b_scales, matrix, columns, batch, scale_strides[1])
+        total = unscaled(total, row, has_row, column, has_column)
+        sizes = tl.load(row + SIZE, has_row, 0.0), tl.load(column + SIZE, has_column, 0.0)
+        join_crowd(verdict, sizes[0], sizes[1], matrix + down + across)
+        tile = (matrix * tl.cdiv(shape[0], ROWS) + down) * tl.cdiv(shape[1], COLUMNS) + across
+        has_nan = tl.max(((total != total) & has_row & has_column).to(tl.int32))
+        tl.store(verdict + GROUPS + tile, has_nan)
     elif SEGMENT:
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, depth, SEGMENT):

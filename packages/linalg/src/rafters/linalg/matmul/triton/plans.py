@@ -13,12 +13,15 @@ from rafters.linalg.matmul.problem import Matrices, Problem
 from rafters.linalg.matmul.triton.double import matmul_double
 from rafters.linalg.matmul.triton.mma import matmul_mma
 from rafters.linalg.matmul.triton.prepare import matmul_round, matmul_split
+from rafters.linalg.matmul.triton.scales import FIELDS, GROUPS
 
 DOUBLE_TILE = 64
 _PADDING = 32
 _WIDEST_BYTES = 144 << 10
 _SCALES = Pointer(torch.float32, aligned=True)
-_FLAGS = Pointer(torch.int8, aligned=True)
+_VERDICT = Pointer(torch.int32, aligned=True)
+_EXTRAS = {"a_scales": _SCALES, "b_scales": _SCALES, "verdict": _VERDICT}
+_NO_EXTRAS = (None,) * len(_EXTRAS)
 
 
 class Tile(NamedTuple):
@@ -46,7 +49,7 @@ def tile_for(problem: Problem) -> Tile:
 
 
 def in_double(problem: Problem) -> ChainPlan:
-    return problem.chain([Step(_double(problem, None), ("a", "b", "out", None))])
+    return problem.chain([Step(_double(problem, None), ("a", "b", "out", *_NO_EXTRAS))])
 
 
 def on_tensor_cores(problem: Problem) -> ChainPlan:
@@ -58,13 +61,12 @@ def on_tensor_cores(problem: Problem) -> ChainPlan:
         )
         seen, steps, buffers = replace(problem, a=a, b=b), [of_a, of_b], a_buffers | b_buffers
 
-    extras = {"a_scales": _SCALES, "b_scales": _SCALES, "flags": _FLAGS}
     launch = TritonLaunch(
         problem.gpu,
         matmul_mma,
         tiles,
         tile.warps,
-        [*_pointers(seen), *(extras.values() if problem.is_float32 else [None] * 3)],
+        [*_pointers(seen), *(_EXTRAS.values() if problem.is_float32 else _NO_EXTRAS)],
         _product(seen),
         {
             "ROWS": tile.rows,
@@ -76,12 +78,13 @@ def on_tensor_cores(problem: Problem) -> ChainPlan:
     )
     names = (seen.a.name, seen.b.name, "out")
     if not problem.is_float32:
-        return problem.chain([*steps, Step(launch, (*names, None, None, None))], **buffers)
+        return problem.chain([*steps, Step(launch, (*names, *_NO_EXTRAS))], **buffers)
     steps += [
-        Step(launch, (*names, *extras)),
-        Step(_double(problem, tile), ("a", "b", "out", "flags")),
+        Step(launch, (*names, *_EXTRAS)),
+        Step(_double(problem, tile), ("a", "b", "out", *_EXTRAS)),
     ]
-    return problem.chain(steps, **buffers, flags=Buffer((tiles,), torch.int8, problem.device))
+    verdict = Buffer((GROUPS.value + tiles,), torch.int32, problem.device)
+    return problem.chain(steps, **buffers, verdict=verdict)
 
 
 def _prepared(problem: Problem, x: Matrices) -> tuple[Matrices, Step, dict[str, Buffer]]:
@@ -91,7 +94,8 @@ def _prepared(problem: Problem, x: Matrices) -> tuple[Matrices, Step, dict[str, 
     copy = replace(x.packed(name, dtype, line_stride), length=padded)
     buffers = {name: Buffer((x.count, x.lines, line_stride), dtype, problem.device)}
     if splits:
-        buffers[f"{x.name}_scales"] = Buffer((x.count, x.lines, 2), torch.float32, problem.device)
+        shape = (x.count, x.lines, FIELDS.value)
+        buffers[f"{x.name}_scales"] = Buffer(shape, torch.float32, problem.device)
     lines, depth = (64, 64) if not splits else (8, 256) if x.step == 1 else (16, 256)
     sizes = (_integer(x.lines, 4), _integer(x.length, 4), _integer(padded, 8))
     launch = TritonLaunch(
@@ -99,11 +103,11 @@ def _prepared(problem: Problem, x: Matrices) -> tuple[Matrices, Step, dict[str, 
         matmul_split if splits else matmul_round,
         x.count * ceil_div(x.lines, lines) * (1 if splits else ceil_div(padded, depth)),
         8,
-        [_pointer(x), _pointer(copy), *([_SCALES] if splits else [])],
+        [_pointer(x), _pointer(copy), *([_SCALES, _VERDICT] if splits else [])],
         [*sizes, x.batch_sizes, _strides(x)],
         {"LINES": lines, "DEPTH": depth},
     )
-    return copy, Step(launch, (x.name, *buffers)), buffers
+    return copy, Step(launch, (x.name, *buffers, *(["verdict"] if splits else []))), buffers
 
 
 def _double(problem: Problem, flagged: Tile | None) -> TritonLaunch:
@@ -112,7 +116,7 @@ def _double(problem: Problem, flagged: Tile | None) -> TritonLaunch:
         matmul_double,
         problem.tiles(DOUBLE_TILE, DOUBLE_TILE),
         4,
-        [*_pointers(problem), _FLAGS if flagged else None],
+        [*_pointers(problem), *(_EXTRAS.values() if flagged else _NO_EXTRAS)],
         _product(problem),
         {"TILE": DOUBLE_TILE, "DEPTH": 16, "FLAGGED": tuple(flagged[:2]) if flagged else ()},
     )
@@ -137,10 +141,15 @@ def _strides(x: Matrices) -> tuple[Scalar, ...]:
     return (*plane, *(_integer(n, run) for n in x.batch_strides))
 
 
+def _scale_strides(x: Matrices) -> tuple[Scalar, ...]:
+    return tuple(_integer(n, 1) for n in x.packed("scales", x.dtype, FIELDS.value).strides)
+
+
 def _product(problem: Problem) -> list[Scalar]:
     run = 16 // problem.a.dtype.itemsize
     return [
         tuple(_integer(n, run) for n in (problem.rows, problem.columns, problem.depth)),
         problem.batch_sizes,
         *(_strides(x) for x in (problem.a, problem.b, problem.out)),
+        tuple(_scale_strides(x) for x in (problem.a, problem.b)),
     ]

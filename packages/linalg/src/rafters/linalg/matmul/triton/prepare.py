@@ -8,12 +8,20 @@ import triton.language as tl
 
 from rafters.core.triton_dot import nearest_tf32
 from rafters.linalg.matmul.triton.matrices import addresses
-
-# As in halves.cuh, which gives the reasons.
-LOW_SCALE = tl.constexpr(2048.0)
-FAINT = tl.constexpr(2.0**-13)
-LOSS_UNIT = tl.constexpr(2.0**-38)
-SAFE_SUM = tl.constexpr(2.0)
+from rafters.linalg.matmul.triton.scales import (
+    FAINT,
+    FIELDS,
+    GROUPS,
+    LEAST,
+    LOSS,
+    LOSS_UNIT,
+    LOW_SCALE,
+    MOST,
+    ROOT,
+    SIZE,
+    dwarfed_sums,
+    line_size,
+)
 
 
 @triton.jit
@@ -40,11 +48,13 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def matmul_split(
-    source: tl.tensor, halves: tl.tensor, scales: tl.tensor, count: tl.tensor, depth: tl.tensor,
-    padded: tl.tensor, batch: tl.tuple, strides: tl.tuple, LINES: tl.constexpr, DEPTH: tl.constexpr,
+    source: tl.tensor, halves: tl.tensor, scales: tl.tensor, verdict: tl.tensor, count: tl.tensor,
+    depth: tl.tensor, padded: tl.tensor, batch: tl.tuple, strides: tl.tuple, LINES: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Splits into float16: a line's high halves, then its low ones. A program reads a strip of
-    lines twice. For each, `scales` gets the root of its scale and the loss of its faint values."""
+    lines twice. It fills their `scales`, and clears the groups of the `verdict`."""
+    tl.store(verdict + tl.arange(0, GROUPS), 0, tl.program_id(0) == 0)
     strips = tl.cdiv(count, LINES)
     matrix = tl.program_id(0) // strips
     lines = (tl.program_id(0) % strips * LINES + tl.arange(0, LINES))[:, None]
@@ -56,10 +66,12 @@ def matmul_split(
     for k in range(0, depth, DEPTH):
         x = tl.load(source + k * strides[1], (lines < count) & (k + places < depth), 0.0)
         peaks = tl.maximum(peaks, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    exponent = (tl.max(peaks, 1, keep_dims=True) >> 23) - 127
+    peak = tl.max(peaks, 1, keep_dims=True)
+    exponent = (peak >> 23) - 127
     half = tl.maximum((exponent - 13) >> 1, -63)
 
     loss = tl.zeros((LINES, DEPTH), tl.float32)
+    totals, signs = tl.zeros_like(loss), tl.zeros_like(loss)
     for k in range(0, padded, DEPTH):
         x = tl.load(source + k * strides[1], (lines < count) & (k + places < depth), 0.0)
         scaled = x * _power_of_two(-2 * half)
@@ -69,10 +81,20 @@ def matmul_split(
         lost = tl.abs(rest - low.to(tl.float32)) * (1 / LOW_SCALE / LOSS_UNIT)
         is_faint = (x != 0) & (tl.abs(scaled) < FAINT)
         loss += tl.where(is_faint, tl.maximum(lost, 0.125), 0.0)  # scaling may underflow
+        totals += tl.abs(scaled)
+        signs += tl.clamp(scaled * (1 / LOSS_UNIT), -1.0, 1.0)
         inside = (lines < count) & (k + places < padded)
         tl.store(halves + k, high, inside)
         tl.store(halves + k + padded, low, inside)
 
-    scales += (matrix * count + lines) * 2
-    tl.store(scales, tl.where(exponent == 128, float("nan"), _power_of_two(half)), lines < count)
-    tl.store(scales + 1, tl.sum(loss, 1, keep_dims=True), lines < count)
+    length, root = tl.cast(depth, tl.float32), _power_of_two(half)
+    peak = peak.to(tl.float32, bitcast=True) * _power_of_two(-2 * half)
+    mean = tl.sum(totals, 1, keep_dims=True) / length
+    least, most = dwarfed_sums(peak, mean, tl.sum(signs, 1, keep_dims=True) / length, length)
+    is_finite, exists = exponent < 128, lines < count
+    scales += (matrix * count + lines) * FIELDS
+    tl.store(scales + ROOT, tl.where(is_finite, root, float("nan")), exists)
+    tl.store(scales + LOSS, tl.sum(loss, 1, keep_dims=True), exists)
+    tl.store(scales + LEAST, least, exists)
+    tl.store(scales + MOST, most, exists)
+    tl.store(scales + SIZE, tl.where(is_finite, line_size(peak, mean, length) * root, 0.0), exists)
