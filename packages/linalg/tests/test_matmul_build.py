@@ -86,6 +86,7 @@ def test_usual_sizes_neither_spill_nor_wait_for_each_step(side, mode):
         (H100, (32, 32, 32), "float32", "cuda.double", "cuda.double"),
         (H100, (1024, 1024, 1024), "float32", "cuda.wgmma", "cuda.wgmma"),
         (H100, (4096, 4096, 16), "float32", "torch", "cuda.double"),
+        (H100, (360, 888, 32), "float32", "torch", "cuda.double"),
         (H100, (32, 32, 65_536), "float32", "torch", "cuda.wgmma"),
         (H100, (4096, 4096, 4096), "bfloat16", "torch", "torch"),
         (H100, (2048, 50_257, 768), "bfloat16", "cuda.wgmma", "cuda.wgmma"),

@@ -42,7 +42,9 @@ def _cublas(problem: Problem) -> float:
     elif cublas.takes_tf32(problem):
         start, latency, pace = 3.3, 0.05, 0.0048 if is_aligned else 0.015
     else:
-        start, latency, pace = 1.7 if min(problem.rows, problem.columns) <= 16 else 3, 0.13, 0.046
+        is_thin = min(problem.rows, problem.columns) <= 16
+        is_shallow = is_aligned and problem.depth < 64 and prod(problem.shape) > 2**16
+        start, latency, pace = 1.7 if is_thin else 2.2 if is_shallow else 3, 0.13, 0.046
     millions = prod(problem.shape) * problem.depth / 1e6
     return start + latency * sqrt(problem.depth) + hypot(pace * millions, 0.37 * problem.megabytes)
 

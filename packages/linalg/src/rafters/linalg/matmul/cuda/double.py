@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rafters.core.backend import gpu
 from rafters.core.compiler import Program
 from rafters.core.device import WARP
-from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of_two
+from rafters.core.integers import ceil_div, previous_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.plan import ChainPlan, Step
 from rafters.linalg.matmul.cuda.launches import packed, product, program, runs
@@ -84,9 +84,9 @@ def repair(problem: Problem, places: tuple[int, ...]) -> Step:
 
 
 def _slices(problem: Problem) -> int:
-    """Warps share a tile's depth while that gives work to idle ones."""
+    """Warps share a tile while some are idle. Even with no depth left, they share its writing."""
     idle = previous_power_of_two(gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE))
-    return min(idle, next_power_of_two(ceil_div(problem.depth, _WARP_DEPTH)), _WARPS)
+    return min(idle, _WARPS)
 
 
 def _microseconds_in_tiles(problem: Problem) -> float:
