@@ -1,5 +1,6 @@
 """What the tests of all packages share."""
 
+import gc
 import os
 import re
 import shutil
@@ -42,6 +43,15 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 def normal(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def peak_of(function):
+    """What it returns, and the most bytes of GPU memory that it held at once."""
+    gc.collect()  # garbage that is freed during the call would hide as many bytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = function()
+    return result, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def assert_accurate(result, oracle, torch_result, *, gradient=False):

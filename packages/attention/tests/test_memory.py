@@ -6,15 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from attention_checks import laid_out
-from harness import normal
+from harness import normal, peak_of
 from rafters.attention import na2d, reference
-
-
-def peak_of(function):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = function()
-    return result, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 @pytest.mark.gpu

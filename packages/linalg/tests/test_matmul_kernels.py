@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, assert_same_bits, each, each_family, normal
+from harness import DEVICE, assert_same_bits, each, each_family, normal, peak_of
 from matmul_checks import (
     KERNELS,
     MODES,
@@ -215,8 +215,5 @@ def test_scratch_is_at_most_the_operands(backend, mode, b_shape):
     if backend == "torch":
         pytest.skip("its memory is PyTorch's")
     a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in ((4, 1, 900, 1001), b_shape))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = matmul(a, b, precision=MODES[mode][1], backend=backend)
-    extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
-    assert extra <= 1.03 * (a.nbytes + b.nbytes)
+    result, peak = peak_of(lambda: matmul(a, b, precision=MODES[mode][1], backend=backend))
+    assert peak - result.nbytes <= 1.03 * (a.nbytes + b.nbytes)

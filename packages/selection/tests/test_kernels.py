@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES, each
+from harness import DEVICE, DTYPES, each, peak_of
 from rafters.selection import topk, topk_indices
 from selection_checks import (
     ANY_WIDTH,
@@ -257,7 +257,5 @@ def test_indices_need_no_memory(backend):
     scores = torch.randn(64, width_for(backend, 2**16), 4, device=DEVICE)
     ends = torch.full((64, 1), 400, device=DEVICE)
     topk_indices(scores, 32, dim=1, ends=ends, backend=backend)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    found = topk_indices(scores, 32, dim=1, ends=ends, backend=backend)
-    assert torch.cuda.max_memory_allocated() - before == found.nbytes
+    found, peak = peak_of(lambda: topk_indices(scores, 32, dim=1, ends=ends, backend=backend))
+    assert peak == found.nbytes

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, DTYPES, assert_accurate, on_backend
+from harness import DEVICE, DTYPES, assert_accurate, on_backend, peak_of
 from rafters.softmax import log_softmax, softmax
 from softmax_checks import FORWARD, oracle
 
@@ -254,8 +254,5 @@ def test_runs_on_the_tensors_device(backend):
 @pytest.mark.parametrize("shape", [(256, 131_072), (16, 2**20), (1, 2**25), (999, 50_257)], ids=str)
 def test_extra_memory_is_under_one_percent(shape):
     x, grad = leaf(*shape, dtype=torch.bfloat16), torch.ones(shape, device="cuda").bfloat16()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    gradient(softmax(x), x, grad)
-    extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 2 * x.nbytes
-    assert 0 <= extra < x.nbytes / 100
+    _, peak = peak_of(lambda: gradient(softmax(x), x, grad))
+    assert 0 <= peak - 2 * x.nbytes < x.nbytes / 100
