@@ -12,8 +12,8 @@ __device__ inline int lane_index() { return threadIdx.x % WARP; }
 __device__ inline int warp_index() { return threadIdx.x / WARP; }
 __device__ inline int warp_count() { return blockDim.x / WARP; }
 
-template <int LANES = WARP>
-__device__ float warp_sum(float value) {
+template <int LANES = WARP, class T>
+__device__ T warp_sum(T value) {
 #pragma unroll
   for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;

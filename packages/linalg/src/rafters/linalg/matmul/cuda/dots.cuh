@@ -21,9 +21,7 @@ __device__ float dot(const T* a, const T* b, const Product& product) {
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) sum = fma(double(of_a[i]), double(of_b[i]), sum);
   }
-#pragma unroll
-  for (int step = WARP / 2; step > 0; step /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
-  return sum;
+  return warp_sum(sum);
 }
 
 // The whole warp calls `visit(lane, bit)` for each bit that a lane has set.
