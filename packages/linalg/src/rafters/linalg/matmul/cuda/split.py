@@ -62,9 +62,10 @@ def step(problem: Problem) -> Step:
         *(a.lines, *a.batch_sizes, *a.strides, offsets.a_halves, offsets.a_scales),
         *(b.lines, *b.batch_sizes, *b.strides, offsets.b_halves, offsets.b_scales),
     )
+    layouts = {"A_RUNS": runs(a), "B_RUNS": runs(b)}
     launch = CudaLaunch(
         gpu(problem),
-        program(problem, "split", REREADS=rereads, A_RUNS=runs(a), B_RUNS=runs(b)),
+        program(problem, "split", LARGEST_CLUSTER=_LARGEST_CLUSTER, REREADS=rereads, **layouts),
         sum(strips) * cluster,
         warps * WARP,
         packed(fields),

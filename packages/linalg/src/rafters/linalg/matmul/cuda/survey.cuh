@@ -7,7 +7,7 @@
 namespace matmul {
 
 // A strip has a line for each lane. PATCH_LINES neighbouring lanes share their lines' depth.
-constexpr int STRIP = WARP, DEPTH_LANES = PATCH_LINES, LARGEST_CLUSTER = 8;
+constexpr int STRIP = WARP, DEPTH_LANES = PATCH_LINES;
 
 struct alignas(16) Survey {
   u32 peak;    // the bits of the largest magnitude, so NaN is largest
