@@ -48,7 +48,7 @@ struct alignas(16) Team {
     if constexpr (GROUP == 1) {
       __syncthreads();
     } else {
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + index()), "n"(THREADS) : "memory");
+      await_threads<THREADS>(1 + index());
     }
   }
 

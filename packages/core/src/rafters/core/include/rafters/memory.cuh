@@ -73,6 +73,11 @@ __device__ inline void prefetch(const void* source, u32 bytes) {
 #endif
 }
 
+// The same for the bytes around each lane's own address.
+__device__ inline void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // Element by element: any alignment, any stride.
 template <int N, class T>
 __device__ Pack<T, N> gather(const T* source, i64 stride) {
@@ -105,6 +110,24 @@ __device__ void store(T* target, const Pack<T, N>& pack) {
   } else {
     asm volatile("st.global.u8 [%0], %1;" ::"l"(target), "r"(w[0]));
   }
+}
+
+// The same for 4 bytes or more, without a branch that would end the compiler's run of instructions.
+template <class T, int N>
+__device__ void store_if(bool is_wanted, T* target, const Pack<T, N>& pack) {
+#define RAFTERS_STORE(SHAPE, WORDS, ...)                                                      \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" SHAPE ".b32 [%1], " WORDS \
+               "; }" ::"r"(u32(is_wanted)), "l"(target), __VA_ARGS__)
+  const u32* w = pack.words;
+  if constexpr (Pack<T, N>::BYTES == 16) {
+    RAFTERS_STORE(".v4", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  } else if constexpr (Pack<T, N>::BYTES == 8) {
+    RAFTERS_STORE(".v2", "{%2, %3}", "r"(w[0]), "r"(w[1]));
+  } else {
+    static_assert(Pack<T, N>::BYTES == 4);
+    RAFTERS_STORE("", "%2", "r"(w[0]));
+  }
+#undef RAFTERS_STORE
 }
 
 __device__ inline void store_shared(u32 address, u32 value) {
@@ -153,6 +176,23 @@ __device__ void copy_async(u32 address, const T* source) {
                  "n"(BYTES)
                  : "memory");
   }
+}
+
+// The same for 8 or 16 bytes, without a branch. Unless the source `exists`, it writes zeros. With
+// 16, L2 fetches the whole line.
+template <int BYTES>
+__device__ void copy_async_if(bool is_wanted, u32 address, const void* source, bool exists) {
+#define RAFTERS_COPY(KIND)                                                      \
+  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0;" \
+               " @p cp.async." KIND " [%0], [%1], %4, q; }" ::"r"(address),     \
+               "l"(source), "r"(u32(is_wanted)), "r"(u32(exists)), "n"(BYTES)   \
+               : "memory")
+  if constexpr (BYTES == 16) {
+    RAFTERS_COPY("cg.shared.global.L2::128B");
+  } else {
+    RAFTERS_COPY("ca.shared.global");
+  }
+#undef RAFTERS_COPY
 }
 
 // Closes a group of copies.

@@ -12,6 +12,12 @@ __device__ inline int lane_index() { return threadIdx.x % WARP; }
 __device__ inline int warp_index() { return threadIdx.x / WARP; }
 __device__ inline int warp_count() { return blockDim.x / WARP; }
 
+// A barrier among some of a block's warps. Number 0 is that of `__syncthreads`, and there are 16.
+template <int THREADS>
+__device__ void await_threads(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 template <int LANES = WARP, class T>
 __device__ T warp_sum(T value) {
 #pragma unroll

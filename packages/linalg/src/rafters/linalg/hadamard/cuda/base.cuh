@@ -90,7 +90,7 @@ struct TensorBase : Round<REGISTERS, COUNT> {
         const uint2 b = fragments()[(output * STEPS + step) * WARP + lane_index()];
 #pragma unroll
         for (int word = 0; word < R::SLOTS / 2; ++word) {
-          multiply_add(d[word], a[step][word], b.x, b.y);
+          multiply_add<Source>(d[word], a[step][word], b.x, b.y);
         }
       }
 #pragma unroll
