@@ -7,13 +7,14 @@ from functools import partial
 
 import torch
 
-from harness import DEVICE, DTYPES, normal
+from harness import DEVICE, DTYPES, each, normal
 from rafters.attention import na1d, na2d, na3d
 from rafters.bench.accuracy import relative_error, tolerance
 
 FUNCTIONS = {1: na1d, 2: na2d, 3: na3d}
 TRAINED = ("query", "key", "value", "rpb", "additional_keys", "additional_values")
 ON_GPU = DEVICE == "cuda"
+each_kernel = each(["cuda", "triton"])
 
 
 def keys_of(i, length, k, s, d, causal):
@@ -153,8 +154,11 @@ def laid_out(x, layout):
 LAYOUTS = ("contiguous", "heads first", "channels first", "packed", "misaligned")
 
 
-def random_call(seed, roomy=False):
-    """Any mix of the options. Without a GPU, and unless `roomy`, the sizes suit the interpreter."""
+def random_call(seed, roomy=False, for_cuda=False):
+    """Any mix of the options, or of those that the CUDA kernels serve on any GPU.
+
+    Without a GPU, and unless `roomy`, the sizes suit the interpreter.
+    """
     rng, on_gpu = random.Random(seed), ON_GPU or roomy
     rank, dtype = 1 + seed % 3, DTYPES[seed // 3 % 3]
     longest = ({1: 700, 2: 40, 3: 13} if on_gpu else {1: 90, 2: 12, 3: 6})[rank]
@@ -171,6 +175,11 @@ def random_call(seed, roomy=False):
     dim = rng.choice(dims)
     value_dim = rng.choice([dim, rng.choice(dims)])
     heads = key_heads * shared
+    if for_cuda:
+        dim = value_dim = rng.choice([32, 64, 128])
+        widest = {1: (100, 60, 20, 8), 2: (13, 7, 5, 3), 3: (4, 3, 2, 1)}[rank]
+        most = widest[(dim * dtype.itemsize // 128).bit_length()]
+        size = [k if k <= most else rng.randint((most + 1) // 2, most) for k in size]
 
     def tokens(*shape):
         layout = rng.choice(["contiguous", rng.choice(LAYOUTS)])
@@ -189,9 +198,9 @@ def random_call(seed, roomy=False):
     if rng.random() < 0.4:
         table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
         arguments["rpb"] = rng.choice([table, table.mT.contiguous().mT])
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and not for_cuda:
         arguments["key_mask"] = torch.rand(batch, *grid, device=DEVICE) < rng.choice([0.2, 0.8])
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and not for_cuda:
         count = rng.choice([1, rng.randint(0, 150 if on_gpu else 40)])
         arguments["additional_keys"] = tokens(count, key_heads, dim)
         arguments["additional_values"] = tokens(count, key_heads, value_dim)

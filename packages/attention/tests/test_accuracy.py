@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_checks import ON_GPU, oracle, plain_call, random_call
-from harness import DEVICE, DTYPES, normal
+from harness import DEVICE, DTYPES, each_family, normal
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
 
@@ -63,28 +63,32 @@ def test_offsets_of_64_bits(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_float32_logits_are_not_shrunk(dim):
+@pytest.mark.parametrize(
+    ("backend", "dim"),
+    [("triton", 64), ("triton", 128), ("triton", 256), ("cuda", 64), ("cuda", 128)],
+)
+def test_float32_logits_are_not_shrunk(backend, dim):
     """Tensor cores truncate their sums. With one key, the lse is the logit."""
     call = plain_call((4, 1000, 1, dim), 1)
-    call.check("triton")
-    exact, ours = call.results(oracle, torch.float64)["lse"], call.on("triton")["lse"]
+    call.check(backend)
+    exact, ours = call.results(oracle, torch.float64)["lse"], call.on(backend)["lse"]
     assert abs(ours.double().abs().sum() / exact.abs().sum() - 1) < 4 * 2**-23
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_single_key_takes_all_the_weight(dtype):
+@pytest.mark.parametrize(("backend", "dim"), [("triton", 256), ("cuda", 32), ("cuda", 128)])
+def test_a_single_key_takes_all_the_weight(backend, dim, dtype):
     """So the logits have no gradient: grad . v and delta must cancel exactly."""
-    call = plain_call((1, 40, 1, 256), 1, dtype)
-    results = call.on("triton")
+    call = plain_call((1, 40, 1, dim), 1, dtype)
+    results = call.on(backend)
     assert not results["query"].any()
     assert not results["key"].any()
     call.grads.append(normal(1, 40, 1))
-    call.check("triton")
+    call.check(backend)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@each_family
 def test_float32_ignores_the_tf32_switch(backend):
     call = plain_call((1, 40, 1, 64), 9, scale=1.0)
     torch.set_float32_matmul_precision("medium")
@@ -97,20 +101,21 @@ def test_float32_ignores_the_tf32_switch(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_backward_repeats_bit_for_bit(dtype):
+@each_family
+def test_the_backward_repeats_bit_for_bit(backend, dtype):
     call = plain_call((8, 40, 40, 4, 32), 7, dtype)
     call.arguments |= {
         "key": normal(8, 40, 40, 2, 32, dtype=dtype),
         "value": normal(8, 40, 40, 2, 32, dtype=dtype),
         "rpb": normal(4, 13, 13),
-        "additional_keys": normal(8, 9, 2, 32, dtype=dtype),
-        "additional_values": normal(8, 9, 2, 32, dtype=dtype),
     }
-    call.check("triton")
+    if backend != "cuda":
+        for name in ("additional_keys", "additional_values"):
+            call.arguments[name] = normal(8, 9, 2, 32, dtype=dtype)
+    call.check(backend)
     torch.use_deterministic_algorithms(False)
-    for backend in ("triton", "torch"):
-        first, *others = (call.on(backend) for _ in range(5))
-        assert all(torch.equal(other[name], first[name]) for other in others for name in first)
+    first, *others = (call.on(backend) for _ in range(5))
+    assert all(torch.equal(other[name], first[name]) for other in others for name in first)
 
 
 @pytest.mark.gpu
@@ -143,11 +148,11 @@ def test_natten_agrees(grid, options, dtype):
     if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
         # A build of NATTEN that is cut down to save hours has only this forward.
         function, call.grads = partial(function, backend="hopper-fna"), []
-    theirs, ours = call.results(lambda **a: function(**a, return_lse=True)), call.on("triton")
-    bound = 2e-5 if ours["out"].dtype == torch.float32 else 2e-2
-    assert {
-        name for name, x in ours.items() if relative_error(x, theirs[name].double()) > bound
-    } == set()
+    theirs = call.results(lambda **a: function(**a, return_lse=True))
+    bound = 2e-5 if dtype == torch.float32 else 2e-2
+    for backend in ("triton", "auto"):  # which is CUDA for all but the video
+        errors = {n: relative_error(x, theirs[n].double()) for n, x in call.on(backend).items()}
+        assert all(error <= bound for error in errors.values()), (backend, errors)
 
 
 def test_float64_passes_gradcheck():

@@ -76,11 +76,7 @@ CASES = [
         "additional_values has 2 on axis 1",
     ),
     ({"backend": "fast"}, ValueError, "backend='fast' is unknown"),
-    (
-        {"backend": "cuda"},
-        ValueError,
-        "backend='cuda' has no kernel for this operator; use one of auto, triton, torch",
-    ),
+    ({"backend": "cuda"}, ValueError, "backend='cuda' cannot serve this input"),
     (
         {n: X.double() for n in ("query", "key", "value")} | {"backend": "triton"},
         ValueError,
@@ -120,4 +116,6 @@ def test_the_rest(make, message):
 
 
 def test_backends_are_listed():
-    assert {backends(f"na{rank}d") for rank in (1, 2, 3)} == {("triton.halo", "torch")}
+    assert {backends(f"na{rank}d") for rank in (1, 2, 3)} == {
+        ("cuda.strip", "triton.halo", "torch")
+    }

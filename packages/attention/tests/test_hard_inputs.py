@@ -6,17 +6,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import LAYOUTS, laid_out, oracle, plain_call
-from harness import DEVICE, DTYPES, normal
+from attention_checks import LAYOUTS, each_kernel, laid_out, oracle, plain_call
+from harness import DEVICE, DTYPES, each, each_family, normal, on_backend
 from rafters.attention import na1d, na2d, na3d
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 NAN = math.nan
-
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    return request.param
+each_with_masks = each(["triton", "torch"])
 
 
 def tensor(*values):
@@ -30,7 +26,17 @@ def five(dim=1, value_dim=1, fill=0.0):
     return q, q, v.requires_grad_()
 
 
-@pytest.mark.parametrize(("dim", "value_dim", "fill"), [(1, 1, 0.0), (3, 5, 0.0), (32, 32, 4.0)])
+@pytest.mark.parametrize(
+    ("backend", "dim", "value_dim", "fill"),
+    [
+        on_backend("cuda", 32, 32, 4.0),
+        *(
+            (backend, *case)
+            for backend in ("torch", "triton")
+            for case in ((1, 1, 0.0), (3, 5, 0.0), (32, 32, 4.0))
+        ),
+    ],
+)
 def test_the_window_shifts_at_the_borders(backend, dim, value_dim, fill):
     q, k, v = five(dim, value_dim, fill)
     for _ in range(4):  # leaves NaN in the free memory of a GPU
@@ -43,26 +49,31 @@ def test_the_window_shifts_at_the_borders(backend, dim, value_dim, fill):
     assert q.grad.isfinite().all()
 
 
+@each_family
 def test_gradient_of_the_bias(backend):
     rpb = torch.zeros(1, 5, device=DEVICE, requires_grad=True)
-    na1d(*five(), 3, rpb=rpb, backend=backend).sum().backward()
+    na1d(*five(32, 32), 3, rpb=rpb, backend=backend)[..., 0].sum().backward()
     assert_close(rpb.grad[0], tensor(-1, -3, 0, 3, 1) / 3)
 
 
+@each_with_masks
 def test_a_hidden_key(backend):
     mask = tensor(1, 1, 1, 1, 0)[None].bool()
     out = na1d(*five(), 3, key_mask=mask, backend=backend)
     assert_close(out.flatten(), tensor(1, 1, 2, 2.5, 2.5))
 
 
+@each_family
 def test_a_window_of_one_on_an_axis(backend):
-    v = tensor(*range(6)).view(1, 2, 3, 1, 1)
-    assert_close(na2d(0 * v, 0 * v, v, (1, 3), backend=backend).flatten(), tensor(1, 1, 1, 4, 4, 4))
+    v = tensor(*range(6)).view(1, 2, 3, 1, 1).repeat(1, 1, 1, 1, 32)
+    out = na2d(0 * v, 0 * v, v, (1, 3), backend=backend)
+    assert_close(out[..., 0].flatten(), tensor(1, 1, 1, 4, 4, 4))
 
 
 @pytest.mark.parametrize("filler", [NAN, math.inf])
+@each_with_masks
 def test_hidden_keys_have_no_effect_at_all(backend, filler):
-    call = plain_call((2, 20, 1, 16), 3)
+    call = plain_call((2, 20, 1, 32), 3)
     mask = call.arguments["key_mask"] = torch.rand(2, 20, device=DEVICE) < 0.7
     mask[0, 4:12] = False
     call.grads.append(normal(2, 20, 1))
@@ -78,8 +89,9 @@ def test_hidden_keys_have_no_effect_at_all(backend, filler):
     assert not clean["value"][~mask].any()
 
 
+@each_family
 def test_a_bias_of_minus_infinity_masks(backend):
-    call = plain_call((1, 20, 2, 16), 3, rpb=normal(2, 5))
+    call = plain_call((1, 20, 2, 32), 3, rpb=normal(2, 5))
     call.arguments["rpb"][0, 1:4] = -math.inf  # only the two end queries keep a key
     call.arguments["rpb"][1, 2] = -math.inf
     assert_close(
@@ -89,8 +101,9 @@ def test_a_bias_of_minus_infinity_masks(backend):
 
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 @pytest.mark.parametrize("filler", [NAN, math.inf])
+@each_family
 def test_nan_reaches_its_queries_and_no_other_head(backend, name, filler):
-    call = plain_call((2, 20, 2, 16), 3)
+    call = plain_call((2, 20, 2, 32), 3)
     call.grads.clear()
     call.arguments[name][1, 7, 0] = filler
     bad = ~call.on(backend)["out"].isfinite()
@@ -99,10 +112,20 @@ def test_nan_reaches_its_queries_and_no_other_head(backend, name, filler):
     assert not bad[:, :, 1].any()
 
 
+@each_family
+def test_nan_stays_in_its_image(backend):
+    """A block goes on from one image to the next, with the last one's rows still at hand."""
+    call = plain_call((600 if DEVICE == "cuda" else 2, 11, 5, 1, 32), 5, torch.bfloat16)
+    call.arguments["value"][::2] = call.arguments["query"][::2] = call.grads[0][::2] = NAN
+    assert all(x[1::2].isfinite().all() for x in call.on(backend).values())
+
+
+@pytest.mark.parametrize("scale", [1.3, 0.7, 0.25])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_huge_logits_keep_their_gradients(backend, dtype):
+@each_family
+def test_huge_logits_keep_their_gradients(backend, dtype, scale):
     """Each query picks one key. An lse that is off by its last bit would give infinite weights."""
-    call = plain_call((1, 20, 1, 16), 5, dtype, scale=1.3)
+    call = plain_call((1, 20, 1, 32), 5, dtype, scale=scale)
     for name in ("query", "key"):
         call.arguments[name] = ((call.arguments[name] * 40).round() * 256).to(dtype)
     ours, exact = call.on(backend), call.results(oracle, torch.float64)
@@ -112,25 +135,31 @@ def test_huge_logits_keep_their_gradients(backend, dtype):
 
 
 @pytest.mark.parametrize("scale", [0.0, -2.0, 1e-30])
+@each_family
 def test_any_scale(backend, scale):
-    plain_call((1, 20, 1, 16), 4, scale=scale).check(backend)
+    plain_call((1, 20, 1, 32), 4, scale=scale).check(backend)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@each_family
 def test_views(backend, layout):
-    call = plain_call((2, 20, 2, 16), 3, DTYPES[-1])
+    call = plain_call((2, 20, 2, 32), 3, DTYPES[-1])
     call.arguments |= {n: laid_out(call.arguments[n], layout) for n in ("query", "key", "value")}
     call.check(backend)
 
 
+@each_family
 def test_broadcast_inputs(backend):
-    call = plain_call((2, 20, 2, 16), 3)
-    call.arguments["query"] = normal(16).expand(2, 20, 2, 16)
-    call.arguments["key_mask"] = (torch.arange(20, device=DEVICE) < 15).expand(2, 20)
+    call = plain_call((2, 20, 2, 32), 3)
+    call.arguments["query"] = normal(32).expand(2, 20, 2, 32)
+    call.grads[0] = normal(1).expand(2, 20, 2, 32)
+    if backend != "cuda":
+        call.arguments["key_mask"] = (torch.arange(20, device=DEVICE) < 15).expand(2, 20)
     call.check(backend)
 
 
-@pytest.mark.parametrize("shape", [(0, 6, 6, 2, 8), (2, 6, 6, 0, 8)])
+@pytest.mark.parametrize("shape", [(0, 6, 6, 2, 32), (2, 6, 6, 0, 32)])
+@each_family
 def test_empty_tensors(backend, shape):
     q = normal(*shape).requires_grad_()
     rpb = normal(shape[-2], 5, 5).requires_grad_()
@@ -140,26 +169,29 @@ def test_empty_tensors(backend, shape):
     assert torch.equal(rpb.grad, torch.zeros_like(rpb))
 
 
+@each_with_masks
 def test_no_additional_keys(backend):
-    more = {"additional_keys": normal(1, 0, 1, 16), "additional_values": normal(1, 0, 1, 16)}
-    plain_call((1, 20, 1, 16), 3, **more).check(backend)
+    more = {"additional_keys": normal(1, 0, 1, 32), "additional_values": normal(1, 0, 1, 32)}
+    plain_call((1, 20, 1, 32), 3, **more).check(backend)
 
 
 @pytest.mark.gpu
-def test_more_than_65535_images_and_heads():
-    for shape in ((70_000, 4, 1, 16), (1, 4, 70_000, 16)):
-        plain_call(shape, 3).check("triton")
+@each_kernel
+def test_more_than_65535_images_and_heads(backend):
+    for shape in ((70_000, 4, 1, 32), (1, 4, 70_000, 32)):
+        plain_call(shape, 3).check(backend)
 
 
 @pytest.mark.gpu
 @pytest.mark.large
-def test_more_than_2_to_the_31_elements():
+@each_kernel
+def test_more_than_2_to_the_31_elements(backend):
     x = torch.randn(1, 573, 184, 320, 1, 64, device="cuda", dtype=torch.bfloat16)
     assert x.numel() > 2**31
 
     def last_frames(x):
         leaves = [x.detach().requires_grad_() for _ in range(3)]
-        out = na3d(*leaves, 3, scale=0.01)
+        out = na3d(*leaves, 3, scale=0.01, backend=backend)
         return [y[:, -2:].clone() for y in (out.detach(), *torch.autograd.grad(out, leaves, x))]
 
     for whole, alone in zip(last_frames(x), last_frames(x[:, -9:].clone()), strict=True):

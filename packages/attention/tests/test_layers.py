@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import oracle
-from harness import DEVICE, normal
+from harness import DEVICE, each_family, normal
 from rafters import attention
 from rafters.attention import compat, merge_attentions, na1d
 
@@ -47,10 +47,10 @@ def test_a_modules_defaults():
     assert layer.eval()(x).all()
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@each_family
 @pytest.mark.parametrize("grid", [(20,), (7, 8)], ids=str)
 def test_compat_takes_heads_first_and_applies_no_scale(backend, grid):
-    leaves = [normal(1, 2, *grid, 16).requires_grad_() for _ in range(3)]
+    leaves = [normal(1, 2, *grid, 32).mul_(0.7).requires_grad_() for _ in range(3)]
     out = getattr(compat, f"natten{len(grid)}d")(*leaves, backend=backend)
     expected = oracle(*(x.double().movedim(1, -2) for x in leaves), 7, scale=1.0)[0].movedim(-2, 1)
     assert out.is_contiguous()

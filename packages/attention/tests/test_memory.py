@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attention_checks import laid_out
+from attention_checks import each_kernel, laid_out
 from harness import normal, peak_of
 from rafters.attention import na2d, reference
 
@@ -15,15 +15,19 @@ from rafters.attention import na2d, reference
     ("layout", "extras"),
     [("contiguous", False), ("heads first", False), ("packed", False), ("contiguous", True)],
 )
-def test_the_kernels_allocate_little_but_their_results(layout, extras):
+@each_kernel
+def test_the_kernels_allocate_little_but_their_results(backend, layout, extras):
     def leaf(*shape):
         return laid_out(normal(*shape, dtype=torch.bfloat16), layout).requires_grad_()
 
     tensors = {name: leaf(16, 56, 56, 2, 32) for name in ("query", "key", "value")}
-    if extras:
+    if extras and backend != "cuda":
         tensors |= {name: leaf(16, 4, 2, 32) for name in ("additional_keys", "additional_values")}
+    if extras:
         tensors["rpb"] = normal(2, 13, 13).requires_grad_()
-    (out, lse), peak = peak_of(lambda: na2d(**tensors, kernel_size=7, return_lse=True))
+    (out, lse), peak = peak_of(
+        lambda: na2d(**tensors, kernel_size=7, return_lse=True, backend=backend)
+    )
     assert peak == out.nbytes + lse.nbytes
 
     grad = torch.randn_like(out)

@@ -7,18 +7,18 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from attention_checks import oracle
-from harness import DEVICE, normal
+from attention_checks import each_kernel, oracle
+from harness import DEVICE, normal, on_backend
 from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", on_backend("cuda")])
 def backend(request):
     return request.param
 
 
 def leaves(length=12, batch=1):
-    return [normal(batch, length, 2, 16).requires_grad_() for _ in range(3)]
+    return [normal(batch, length, 2, 32).requires_grad_() for _ in range(3)]
 
 
 def test_second_derivative(backend):
@@ -92,8 +92,9 @@ def test_one_tensor_three_times_finds_its_plan_again():
 
 @pytest.mark.parametrize("extras", [False, True])
 def test_opcheck(backend, extras):
-    more = [normal(*shape).requires_grad_() for shape in ((2, 5), (1, 2, 2, 16), (1, 2, 2, 16))]
+    more = [normal(*shape).requires_grad_() for shape in ((2, 5), (1, 2, 2, 32), (1, 2, 2, 32))]
     rest = (more[0], normal(1, 12) < 1, *more[1:]) if extras else (None,) * 4
+    rest = (rest[0], None, None, None) if backend == "cuda" else rest
     tensors, window = (*leaves(), *rest), ([3], [1], [1], [False], None)
     reports = [
         torch.library.opcheck(torch.ops.rafters.na1d.default, (*tensors, *window, extras, backend))
@@ -182,13 +183,15 @@ def test_graph_capture_replays_on_new_data(backend):
 
 
 @pytest.mark.gpu
-def test_threads_and_their_streams():
+@each_kernel
+def test_threads_and_their_streams(backend):
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream()):
             x = torch.zeros(1, 100, 2, 16, device="cuda")
             torch.cuda._sleep(20_000_000)  # on any other stream, the kernel would see the zeros
             x += seed + 1
-            return all(torch.allclose(out, x) for out in [na1d(x, x, x, 3) for _ in range(50)])
+            outs = [na1d(x, x, x, 3, backend=backend) for _ in range(50)]
+            return all(torch.allclose(out, x) for out in outs)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from attention_checks import keys_of
-from harness import DEVICE
+from harness import DEVICE, each_family
 from rafters.attention import na1d
 from rafters.attention.triton import arguments, geometry
 from rafters.attention.window import Window
@@ -37,11 +37,11 @@ def all_windows(lengths, most_groups):
                 yield Window(length, size, stride, dilation, causal)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@each_family
 @pytest.mark.parametrize(("window", "expected"), EXAMPLES)
 def test_examples(backend, window, expected):
     length, size, stride, dilation, causal = window
-    one_hot = torch.eye(length, device=DEVICE)[None, :, None]
+    one_hot = torch.eye(length, 32, device=DEVICE)[None, :, None]
     options = {"stride": stride, "dilation": dilation, "is_causal": causal, "backend": backend}
     weights = na1d(0 * one_hot, 0 * one_hot, one_hot, size, **options)[0, :, 0]
     found = [row.nonzero().flatten().tolist() for row in weights]
@@ -55,6 +55,14 @@ def test_bounds_on_the_host():
             at, group = divmod(i, window.dilation)
             tokens = window.tokens(range(*window.bounds(at, group)), group)
             assert list(range(window.length)[tokens]) == keys_of(i, *window)
+
+
+def test_audiences_on_the_host():
+    for window in all_windows(range(1, 15), 1):
+        tokens = range(window.length)
+        keys = [keys_of(i, *window) for i in tokens]
+        for j in tokens:
+            assert list(window.audience(range(j, j + 1))) == [i for i in tokens if j in keys[i]]
 
 
 @triton.jit

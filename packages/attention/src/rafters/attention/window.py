@@ -38,6 +38,16 @@ class Window(NamedTuple):
         """All keys that these queries see."""
         return range(self.bounds(queries[0], group)[0], self.bounds(queries[-1], group)[1])
 
+    def audience(self, keys: range, group: int = 0) -> range:
+        """All queries that see any of these keys."""
+        length, first, last = self.group_length(group), keys[0], keys[-1]
+        reach = self.size if self.causal else self.size // 2 - self.stride // 2 + self.stride
+        start, stop = (x - x % self.stride for x in (first - self.size + reach, last + reach))
+        return range(
+            first if self.causal else start * (first >= self.size),
+            length if last >= length - self.size else min(stop, length),
+        )
+
     def tokens(self, positions: range, group: int) -> slice:
         """Where these positions of a group lie on the axis."""
         step = self.dilation

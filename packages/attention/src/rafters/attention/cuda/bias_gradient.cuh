@@ -1,0 +1,89 @@
+// The gradient of the relative position bias, summed in a fixed order: in each lane's registers,
+// then in a table for each warp, then over a block's warps, and last over a head's blocks.
+#pragma once
+#include "panel.cuh"
+
+// A lane's second own token lies one octet on, so its two halves share their entries.
+struct BiasSums {
+  static constexpr int NOWHERE = 1 << 30;
+
+  float values[Box::OCTETS + 1][2] = {};
+  int entry = NOWHERE;  // as `Panel::entry`
+
+  // Of two warps with the same tile, the first does this.
+  __device__ static int tables() { return warp_count() / config::SLICES; }
+
+  __device__ static float* table(const Arguments& arguments, int warp) {
+    return reinterpret_cast<float*>(shared_memory + arguments.drpb_start) + warp * Bias::ENTRIES;
+  }
+
+  // By the whole block, before a barrier.
+  __device__ static void clear_tables(const Arguments& arguments) {
+    for (int i = threadIdx.x; i < tables() * Bias::ENTRIES; i += blockDim.x) {
+      table(arguments, 0)[i] = 0;
+    }
+  }
+
+  // All lanes' entries move together.
+  __device__ void move_to(int new_entry, const Arguments& arguments) {
+    if (__any_sync(ALL_LANES, entry != new_entry && entry != NOWHERE)) flush(arguments);
+    entry = new_entry;
+  }
+
+  __device__ void add(int octet, const float (&gradients)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[octet + 1 - i / 2][i % 2] += gradients[i];
+  }
+
+  // Lanes whose own tokens lie in one column hold different entries, and go together.
+  __device__ void flush(const Arguments& arguments) {
+    if (warp_index() % config::SLICES) return;
+    constexpr int TURNS = IS_SEQUENCE ? 8 : Axis<COLUMNS>::TILE;
+    float* sums = table(arguments, warp_index() / config::SLICES);
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; ++turn) {
+#pragma unroll
+      for (int n = 0; n <= Box::OCTETS; ++n) {
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          const u32 i = entry + (n - 1) * Bias::OCTET + side * 4;
+          const float value = values[n][side];
+          if (quad() % TURNS == turn && value != 0 && i < Bias::ENTRIES) sums[i] += value;
+        }
+        __syncwarp();
+      }
+    }
+#pragma unroll
+    for (auto& sides : values) sides[0] = sides[1] = 0;
+  }
+
+  // By the whole block, after each warp's last flush.
+  __device__ static void write_part(const Tensors& tensors, const Arguments& arguments) {
+    __syncthreads();
+    float* part = reinterpret_cast<float*>(tensors.drpb_parts) + u64(blockIdx.x) * Bias::ENTRIES;
+    for (int i = threadIdx.x; i < Bias::ENTRIES; i += blockDim.x) {
+      float sum = 0;
+      for (int warp = 0; warp < tables(); ++warp) sum += table(arguments, warp)[i];
+      part[i] = sum;
+    }
+  }
+};
+
+// By all blocks of a later kernel: a warp for each entry of each head.
+__device__ inline void add_bias_parts(const Tensors& tensors, const Arguments& arguments) {
+  const i64 entries = i64(arguments.heads) * arguments.shared * Bias::ENTRIES;
+  const float* parts = reinterpret_cast<const float*>(tensors.drpb_parts);
+  for (i64 i = i64(blockIdx.x) * warp_count() + warp_index(); i < entries;
+       i += i64(gridDim.x) * warp_count()) {
+    float sum = 0;
+#pragma unroll 4
+    for (int part = lane_index(); part < arguments.drpb_parts; part += WARP) {
+      sum += parts[part * entries + i];
+    }
+    sum = warp_sum(sum);
+    if (lane_index() == 0) {
+      store(reinterpret_cast<config::BiasType*>(tensors.drpb) + i,
+            Pack<config::BiasType, 1>::from({sum}));
+    }
+  }
+}

@@ -1,0 +1,77 @@
+"""What a block keeps in shared memory: the ring, own tokens, partners' sums and bias tables."""
+
+from math import prod
+from typing import NamedTuple
+
+from rafters.attention.cuda.variants import (
+    TILE_TOKENS,
+    Triple,
+    Variant,
+    axes_of,
+    longest_reach,
+    token_bytes,
+)
+from rafters.attention.problem import Problem
+from rafters.core.device import WARP
+from rafters.core.integers import round_up
+
+_SPARE_BYTES = 16
+
+
+class Layout(NamedTuple):
+    """Where each part starts, in bytes. The ring comes first."""
+
+    own: int
+    partners: int
+    bias: int
+    drpb: int
+    end: int
+
+
+def record_bytes(problem: Problem) -> int:
+    return 2 * token_bytes(problem) + _SPARE_BYTES
+
+
+def largest_box(problem: Problem, variant: Variant) -> Triple:
+    if not variant.owns_keys:
+        return variant.box
+    sizes = map(longest_reach, axes_of(problem), variant.tile, [True] * 3)
+    return tuple(map(round_up, sizes, variant.box))
+
+
+def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
+    """The most that one visit needs."""
+    sizes = []
+    for axis, (window, tile, box, count) in enumerate(
+        zip(axes_of(problem), variant.tile, largest_box(problem, variant), tiles, strict=True)
+    ):
+        if variant.owns_keys:
+            size = max(longest_reach(window, count * tile, True), box)
+            sizes.append(round_up(size, variant.box[0]) if axis == 0 else size)
+        else:
+            size = box + round_up((count - 1) * tile, window.stride)
+            crosses_borders = axis == 0 and variant.sums_bias_gradient
+            sizes.append(size if crosses_borders else min(size, max(window.group_length(), box)))
+    return tuple(sizes)
+
+
+def _bias_bytes(problem: Problem, variant: Variant) -> tuple[int, int]:
+    """Of a table, and of how far a tile and its box can reach past either end of it."""
+    if not problem.operands["rpb"]:
+        return 0, 0
+    entries, margin = 1, 0
+    for window, tile, box in zip(
+        axes_of(problem), variant.tile, largest_box(problem, variant), strict=True
+    ):
+        entries *= 2 * window.size - 1
+        margin = margin * (2 * window.size - 1) + max(tile + box - 1 - window.size, 0)
+    return 4 * entries, 4 * margin
+
+
+def layout_of(problem: Problem, variant: Variant, tiles: Triple, staged: Triple) -> Layout:
+    count, (table, margin) = prod(tiles), _bias_bytes(problem, variant)
+    own = prod(staged) * record_bytes(problem)
+    partners = own + count * variant.own_slots * TILE_TOKENS * token_bytes(problem)
+    bias = partners + count * variant.slices * variant.shared_octets * WARP * 16 + margin
+    drpb = bias + table + margin
+    return Layout(own, partners, bias, drpb, drpb + count * table * variant.sums_bias_gradient)

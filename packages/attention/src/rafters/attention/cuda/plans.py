@@ -1,0 +1,132 @@
+"""The launchers of the strip kernels."""
+
+from collections.abc import Sequence
+from math import frexp, prod
+from pathlib import Path
+
+import torch
+
+from rafters.attention.cuda import arguments, cost, variants
+from rafters.attention.cuda.layout import layout_of
+from rafters.attention.cuda.splits import Split
+from rafters.attention.cuda.variants import Kernel, Variant, axes_of
+from rafters.attention.problem import (
+    BACKWARD_INPUTS,
+    FORWARD_INPUTS,
+    Operand,
+    Problem,
+    dense_strides,
+)
+from rafters.core.backend import gpu
+from rafters.core.compiler import Program, Setting
+from rafters.core.device import WARP
+from rafters.core.launch import CudaLaunch
+from rafters.core.layout import contiguous_strides
+from rafters.core.plan import Buffer, ChainPlan, Step
+
+_FORWARD_TENSORS = ("q", "k", "v", "rpb", "out", "lse")
+_TENSORS = (
+    *_FORWARD_TENSORS,
+    *("grad", "grad_lse", "statistics", "dq", "dk", "dv", "drpb", "drpb_parts"),
+)
+
+
+class _Builder:
+    """Collects a call's buffers and launches."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.tensors = problem, dict(problem.operands)
+        self.buffers: dict[str, Buffer] = {}
+        self.steps: list[Step] = []
+
+    def allocate(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, heads_first: bool = False
+    ) -> None:
+        strides = dense_strides(shape, True) if heads_first else contiguous_strides(shape)
+        self.buffers[name] = Buffer(tuple(shape), dtype, self.problem.device, strides)
+        self.tensors[name] = Operand(shape, strides, dtype)
+
+    def choose(self, kernel: Kernel) -> tuple[Variant, Split]:
+        variant = variants.variant_of(self.problem, kernel)
+        return variant, cost.best_split(self.problem, variant)
+
+    def launch(self, variant: Variant, split: Split, names: Sequence[str]) -> None:
+        problem, parts = self.problem, self.tensors.get("drpb_parts")
+        launch = CudaLaunch(
+            gpu(problem),
+            _program(problem, variant),
+            blocks=split.strips * split.parts,
+            threads=prod(split.tiles) * variant.slices * WARP,
+            arguments=arguments.pack(
+                problem, self.tensors, variant, split, parts.shape[0] if parts else 0
+            ),
+            shared_bytes=layout_of(problem, variant, split.tiles, split.staged).end,
+            overlap=True,
+        )
+        self.steps.append(Step(launch, [name if name in self.tensors else None for name in names]))
+
+    def plan(self, inputs: Sequence[str], results: Sequence[str]) -> ChainPlan:
+        return ChainPlan(self.problem.device, inputs, self.buffers, self.steps, results)
+
+
+def forward(problem: Problem) -> ChainPlan:
+    builder, q = _Builder(problem), problem["q"]
+    builder.allocate("out", q.shape, q.dtype, problem.heads_first)
+    builder.allocate("lse", q.shape[:-1], torch.float32)
+    builder.launch(*builder.choose("forward"), _FORWARD_TENSORS)
+    return builder.plan(FORWARD_INPUTS, ("out", "lse"))
+
+
+def backward(problem: Problem) -> ChainPlan:
+    builder, results = _Builder(problem), ["dq", "dk", "dv"]
+    for name, heads_first in zip("qkv", problem.heads_first, strict=True):
+        builder.allocate(f"d{name}", problem[name].shape, problem[name].dtype, heads_first)
+    builder.allocate("statistics", arguments.statistics_shape(problem), torch.float32)
+    variant, split = builder.choose("query_gradient")
+    if problem.needs_drpb:
+        table = problem["rpb"]
+        parts = split.strips * split.parts // problem.heads
+        builder.allocate("drpb", table.shape, table.dtype)
+        builder.allocate("drpb_parts", (parts, *table.shape), torch.float32)
+        results.append("drpb")
+    builder.launch(variant, split, _TENSORS)
+    builder.launch(*builder.choose("key_gradient"), _TENSORS)
+    return builder.plan(BACKWARD_INPUTS, results)
+
+
+def _may_scale_late(scale: float, kernel: Kernel) -> bool:
+    is_power_of_two = frexp(scale)[0] == 0.5
+    return 1e-20 < scale <= 1 and (kernel == "forward" or is_power_of_two)
+
+
+def _program(problem: Problem, variant: Variant) -> Program:
+    operands, axes, rpb = problem.operands, axes_of(problem), problem.operands["rpb"]
+    packed = {
+        f"{name.upper()}_PACKED": not (x := operands.get(name)) or arguments.is_packed(x)
+        for name in ("q", "k", "v", "out", "grad")
+    }
+    settings: dict[str, Setting] = {
+        "T": problem["q"].dtype,
+        "D": problem.dim,
+        "RANK": len(problem.windows),
+        "SIZE": tuple(window.size for window in axes),
+        "STRIDE": tuple(window.stride for window in axes),
+        "CAUSAL": tuple(int(window.causal) for window in axes),
+        "GROUPED": problem.heads != problem.key_heads,
+        "BIASED": rpb is not None,
+        "BiasType": rpb.dtype if rpb else torch.float32,
+        "BIAS_GRADIENT": variant.sums_bias_gradient,
+        "LSE_GRADIENT": variant.kernel == "query_gradient" and operands["grad_lse"] is not None,
+        "OWNS_KEYS": variant.owns_keys,
+        "TILE": variant.tile,
+        "BOX": variant.box,
+        "BATCH": variant.batch,
+        "REGISTERS": variant.registers,
+        "SLICES": variant.slices,
+        "SHARED_OCTETS": variant.shared_octets,
+        "OWN_SLOTS": variant.own_slots,
+        "SCALES_LATE": rpb is None and _may_scale_late(problem.scale, variant.kernel),
+        **packed,
+    }
+    source = Path(__file__).with_name(f"{variant.kernel}.cu")
+    return Program(source, f"attention_{variant.kernel}", gpu(problem).arch, (*settings.items(),))

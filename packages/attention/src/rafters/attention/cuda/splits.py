@@ -1,0 +1,69 @@
+"""How a strip kernel's work may be split into blocks. None of this is compiled in."""
+
+import itertools
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from rafters.attention.cuda.layout import layout_of, least_staged, record_bytes
+from rafters.attention.cuda.variants import Triple, Variant, axes_of
+from rafters.attention.problem import Problem
+from rafters.core.backend import gpu
+from rafters.core.device import WARP
+from rafters.core.integers import ceil_div, clamp, round_up
+
+_REGISTERS_PER_LANE = 512  # of each of an SM's schedulers
+SCHEDULERS = 4
+
+
+class Split(NamedTuple):
+    tiles: Triple
+    """Of a block."""
+    blocks: Triple
+    """That cover a dilation group. Along the rows they are the steps of one block."""
+    staged: Triple
+    """The positions that shared memory holds."""
+    needed_rows: int
+    """Of those, by one visit."""
+    resident: int
+    """How many blocks an SM can hold."""
+    strips: int
+    parts: int
+    """How many blocks share a strip."""
+
+
+def own_heads(problem: Problem, variant: Variant) -> int:
+    return problem.key_heads if variant.owns_keys else problem.heads
+
+
+def tiles_in_group(problem: Problem, variant: Variant) -> Triple:
+    return tuple(map(ceil_div, (w.group_length() for w in axes_of(problem)), variant.tile))
+
+
+def candidates(problem: Problem, variant: Variant) -> Iterator[Split]:
+    """Each shape of block that fits, with a few rings and a few numbers of parts."""
+    target, total = gpu(problem), tiles_in_group(problem, variant)
+    most = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(variant.registers, 8)) // variant.slices
+    groups = own_heads(problem, variant) * prod(window.dilation for window in problem.windows)
+    even_counts = [{ceil_div(n, ceil_div(n, c)) for c in range(1, most + 1)} for n in total]
+    for tiles in itertools.product(*map(sorted, even_counts)):
+        if prod(tiles) > most:
+            continue
+        blocks = tuple(map(ceil_div, total, tiles))
+        rows, *plane = least_staged(problem, variant, tiles)
+        row_bytes = prod(plane) * record_bytes(problem)
+        other_bytes = layout_of(problem, variant, tiles, (0,)).end
+        room = (target.shared_bytes_per_block - other_bytes) // row_bytes
+        if room < rows:
+            continue
+        strips, steps = groups * prod(blocks[1:]), problem.batches * blocks[0]
+        threads = prod(tiles) * variant.slices * WARP
+        # No room to fetch ahead; room for the next visit; room for the next image too.
+        for spare in sorted(
+            {min(x, rows, room - rows) for x in (0, tiles[0] * variant.tile[0], rows)}
+        ):
+            fitting = target.blocks_per_sm(threads, 1, (rows + spare) * row_bytes + other_bytes)
+            resident = min(fitting, most // prod(tiles))
+            places = resident * target.sm_count
+            for parts in sorted({clamp(n * places // strips, 1, steps) for n in (1, 2, 4)}):
+                yield Split(tiles, blocks, (rows + spare, *plane), rows, resident, strips, parts)

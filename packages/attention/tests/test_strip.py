@@ -1,0 +1,65 @@
+"""The CUDA kernels against the oracle: every option, every kind of split, and models' layers."""
+
+import random
+
+import pytest
+import torch
+
+from attention_checks import plain_call, random_call
+from harness import each_dtype, normal
+from rafters.attention.cuda import cost, splits
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
+
+
+@pytest.mark.parametrize("seed", range(135))
+def test_random_options(seed, monkeypatch):
+    """Two in three take any split that fits, and few parts, so that their blocks walk far."""
+    rng = random.Random(seed)
+
+    def any_split(problem, variant):
+        split = rng.choice(list(splits.candidates(problem, variant)))
+        return split._replace(parts=min(split.parts, rng.randint(1, 3)))
+
+    if seed >= 45:
+        monkeypatch.setattr(cost, "best_split", any_split)
+    random_call(seed, for_cuda=True).check("cuda")
+
+
+@each_dtype
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "size", "dilation"),
+    [
+        ((2, 56, 56, 2, 32), 7, 1),
+        ((2, 56, 56, 2, 32), 7, 8),
+        ((70, 14, 14, 8, 32), 7, 1),
+        ((3, 37, 45, 3, 64), 7, 1),
+        ((2, 45, 51, 2, 32), 13, 1),
+        ((3, 23, 27, 4, 128), 5, 1),
+        ((2, 3000, 2, 64), 65, 3),
+        ((2, 9, 14, 19, 2, 32), 3, 1),
+    ],
+    ids=str,
+)
+def test_layers(shape, size, dilation, biased, dtype):
+    bias = {"rpb": normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))} if biased else {}
+    plain_call(shape, size, dtype, dilation=dilation, **bias).check("cuda")
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((2, 45, 51, 2, 64), 13),
+        ((1, 40, 43, 2, 32), 17),
+        ((1, 900, 2, 32), 150),
+        ((1, 9, 14, 19, 2, 32), 5),
+    ],
+    ids=str,
+)
+def test_the_widest_windows(shape, size):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper's shared memory")
+    rpb = normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))
+    plain_call(shape, size, torch.bfloat16).check("cuda")
+    plain_call(shape, size, torch.float16, rpb=rpb).check("cuda")

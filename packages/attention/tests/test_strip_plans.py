@@ -1,0 +1,131 @@
+"""What the CUDA kernels serve, compile and keep in shared memory. None of this needs a GPU."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attention_checks import keys_of
+from harness import A100, H100, SMALL_AMPERE, resource_usage
+from rafters.attention import dispatch, registration
+from rafters.attention.cuda import plans
+from rafters.attention.cuda.variants import longest_reach
+from rafters.attention.window import Window
+from rafters.core.backend import choose
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def problems(q, size, gpu=H100, *, v=None, biased=False, mask=None, dilation=1):
+    """A forward and its backward."""
+    rank, v, lse = q.ndim - 3, q if v is None else v, meta(*q.shape[:-1], dtype=F32)
+    rpb = meta(q.shape[-2], *[2 * size - 1] * rank, dtype=F32) if biased else None
+    inputs, options = (q, q, v, rpb, mask, None, None), (size, 1, dilation, False, None, False)
+    _, forward = registration.FORWARD[rank].select(inputs, options, "torch")
+    _, backward = registration.BACKWARD[rank].select(
+        (*inputs, v, lse, v, None), (*options, biased), "torch"
+    )
+    return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
+
+
+def launches(*arguments, **options):
+    forward, backward = problems(*arguments, **options)
+    return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
+
+
+def chosen(name, *arguments, **options):
+    tables = dispatch.FORWARD, dispatch.BACKWARD
+    pairs = zip(tables, problems(*arguments, **options), strict=True)
+    return {choose(table, name, problem).name for table, problem in pairs}
+
+
+@pytest.mark.parametrize(
+    ("q", "size", "gpu", "expected"),
+    [
+        (meta(128, 56, 56, 2, 32), 7, H100, "cuda.strip"),
+        (meta(8, 128, 128, 8, 64), 13, H100, "cuda.strip"),
+        (meta(4, 256, 256, 4, 128, dtype=F32), 5, H100, "cuda.strip"),
+        (meta(1, 573, 184, 320, 1, 64), 3, H100, "cuda.strip"),
+        (meta(8, 64, 64, 4, 64), 17, H100, "triton.halo"),
+        (meta(2, 32, 14, 14, 2).movedim(1, -1), 7, H100, "triton.halo"),
+        (meta(128, 56, 56, 2, 32), 7, A100, "triton.halo"),
+    ],
+)
+def test_auto_takes_what_measured_faster(q, size, gpu, expected):
+    assert chosen("cuda", q, size, gpu) == {"cuda.strip"}
+    assert chosen("auto", q, size, gpu) == {expected}
+
+
+@pytest.mark.parametrize(
+    ("q", "size", "options", "reason"),
+    [
+        (meta(1, 9, 1, 32), 3, {"mask": meta(1, 9, dtype=torch.bool)}, "no key_mask"),
+        (meta(1, 9, 1, 48), 3, {}, "head dim of 32, 64 or 128"),
+        (meta(1, 9, 1, 32), 3, {"v": meta(1, 9, 1, 64)}, "one head dim"),
+        (meta(1, 900, 1, 32), 200, {}, "halo of this window"),
+        (meta(1, 9000, 1, 32), 2048, {}, "halo of this window"),
+        (meta(1, 64, 64, 1, 128), 13, {}, "halo of this window"),
+        (meta(1, 64, 64, 1, 64), 13, {"gpu": SMALL_AMPERE}, "halo of this window"),
+        (meta(2**14, 2**14, 1, 256)[..., :128], 3, {}, "32 bits"),
+    ],
+)
+def test_the_rest_stays_with_triton(q, size, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        chosen("cuda", q, size, **options)
+    assert chosen("auto", q, size, **options) == {"triton.halo"}
+
+
+@pytest.mark.parametrize("of_keys", [False, True])
+def test_the_longest_reach_is_found_near_the_borders(of_keys):
+    rng = random.Random(0)
+    for _ in range(150):
+        size, dilation, tokens = rng.randint(1, 9), rng.randint(1, 3), rng.choice([1, 2, 4, 12])
+        length = rng.randint(size * dilation, 150)
+        window = Window(length, size, rng.randint(1, size), dilation, rng.random() < 0.3)
+        reached = {}
+        for query in range(length):
+            for key in keys_of(query, *window):
+                own, other = (key, query) if of_keys else (query, key)
+                reached.setdefault((own % dilation, own // dilation // tokens), set()).add(other)
+        assert longest_reach(window, tokens, of_keys) == max(map(len, reached.values())), window
+
+
+@pytest.mark.parametrize(
+    ("rank", "longest", "size", "dilation"),
+    [(1, 5000, 7, 1), (2, 40, 7, 1), (2, 300, 5, 4), (2, 60, 13, 1), (3, 30, 3, 1)],
+)
+def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation):
+    rng, variants = random.Random(0), {}
+    for _ in range(50):
+        grid = [rng.randint(size * dilation, longest) for _ in range(rank)]
+        for launch in launches(meta(rng.randint(1, 20), *grid, 3, 32), size, dilation=dilation):
+            variants.setdefault(launch.program.kernel, set()).add(launch.program)
+            assert launch.shared_bytes <= H100.shared_bytes_per_block
+    assert len(variants) == 3
+    assert max(map(len, variants.values())) <= 4
+
+
+@pytest.mark.parametrize("gpu", [H100, SMALL_AMPERE], ids=lambda gpu: gpu.arch)
+def test_every_kind_of_variant_compiles(gpu):
+    for launch in (
+        *launches(meta(2, 500, 2, 128, dtype=F32), 5, gpu, biased=True),
+        *launches(meta(2, 32, 9, 9, 9, 2, dtype=torch.float16).movedim(1, -1), 3, gpu, biased=True),
+    ):
+        registers = resource_usage(launch.cubin())["REG"]
+        assert registers * launch.threads <= 65536
+        assert launch.shared_bytes <= gpu.shared_bytes_per_block
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [((128, 56, 56, 2, 32), 7), ((128, 14, 14, 8, 32), 7), ((8, 128, 128, 8, 64), 13)],
+    ids=str,
+)
+def test_common_layers_spill_nothing(shape, size):
+    """A load from the stack waits behind the copies from device memory."""
+    assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
