@@ -99,6 +99,15 @@ def test_a_bias_of_minus_infinity_masks(backend):
     )
 
 
+@each_family
+def test_the_lowest_finite_bias_masks_nothing_on_its_own(backend):
+    """It swallows the dot products, which leaves equal weights."""
+    q, v = (normal(1, 9, 10, 1, 32, dtype=torch.bfloat16) for _ in range(2))
+    rpb = torch.full((1, 17, 17), torch.finfo(torch.float32).min, device=DEVICE)
+    expected = oracle(0 * q.double(), q.double(), v.double(), 9)[0]
+    assert_close(na2d(q, q, v, 9, rpb=rpb, backend=backend).double(), expected, atol=4e-3, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 @pytest.mark.parametrize("filler", [NAN, math.inf])
 @each_family

@@ -187,7 +187,7 @@ def test_graph_capture_replays_on_new_data(backend):
 def test_threads_and_their_streams(backend):
     def work(seed):
         with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.zeros(1, 100, 2, 16, device="cuda")
+            x = torch.zeros(1, 100, 2, 32, device="cuda")
             torch.cuda._sleep(20_000_000)  # on any other stream, the kernel would see the zeros
             x += seed + 1
             outs = [na1d(x, x, x, 3, backend=backend) for _ in range(50)]

@@ -4,8 +4,9 @@ import random
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from attention_checks import plain_call, random_call
+from attention_checks import oracle, plain_call, random_call
 from harness import each_dtype, normal
 from rafters.attention.cuda import cost, splits
 
@@ -19,6 +20,8 @@ def test_random_options(seed, monkeypatch):
 
     def any_split(problem, variant):
         split = rng.choice(list(splits.candidates(problem, variant)))
+        if split.steps > 3 and rng.random() < 0.3:
+            return split.tapered(rng.randint(1, 2))
         return split._replace(parts=min(split.parts, rng.randint(1, 3)))
 
     if seed >= 45:
@@ -45,6 +48,20 @@ def test_random_options(seed, monkeypatch):
 def test_layers(shape, size, dilation, biased, dtype):
     bias = {"rpb": normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))} if biased else {}
     plain_call(shape, size, dtype, dilation=dilation, **bias).check("cuda")
+
+
+@each_dtype
+@pytest.mark.parametrize("scale", [3.0, 0.5])
+def test_an_online_softmax_of_huge_logits(dtype, scale):
+    """Every other row of queries is huge, so each warp has both kinds."""
+    call = plain_call((1, 20, 21, 1, 32), 9, dtype, scale=scale)
+    for name, factor in (("query", 256), ("key", 1 / 64)):
+        call.arguments[name] = ((call.arguments[name] * 40).round() * factor).to(dtype)
+    call.arguments["query"][:, ::2] /= 2**15
+    ours, exact = call.on("cuda"), call.results(oracle, torch.float64)
+    assert_close(ours["out"].double(), exact["out"], atol=0.03, rtol=0)
+    assert_close(ours["lse"].double(), exact["lse"], atol=1e-5, rtol=1e-6)
+    assert all(x.isfinite().all() for x in ours.values())
 
 
 @pytest.mark.parametrize(

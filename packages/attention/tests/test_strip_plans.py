@@ -10,6 +10,7 @@ from attention_checks import keys_of
 from harness import A100, H100, SMALL_AMPERE, resource_usage
 from rafters.attention import dispatch, registration
 from rafters.attention.cuda import plans
+from rafters.attention.cuda.splits import Split
 from rafters.attention.cuda.variants import longest_reach
 from rafters.attention.window import Window
 from rafters.core.backend import choose
@@ -28,7 +29,7 @@ def problems(q, size, gpu=H100, *, v=None, biased=False, mask=None, dilation=1):
     inputs, options = (q, q, v, rpb, mask, None, None), (size, 1, dilation, False, None, False)
     _, forward = registration.FORWARD[rank].select(inputs, options, "torch")
     _, backward = registration.BACKWARD[rank].select(
-        (*inputs, v, lse, v, None), (*options, biased), "torch"
+        (*inputs, v, lse, v.contiguous(), None), (*options, biased), "torch"
     )
     return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
 
@@ -108,6 +109,17 @@ def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation
             assert launch.shared_bytes <= H100.shared_bytes_per_block
     assert len(variants) == 3
     assert max(map(len, variants.values())) <= 4
+
+
+def test_parts_cover_a_strip_and_none_is_empty():
+    for steps in range(4, 300):
+        whole = Split((), (), (), 0, 1, 1, steps, 1)
+        even = (whole._replace(parts=n) for n in range(1, min(steps, 40) + 1))
+        for split in (*even, *map(whole.tapered, range(1, steps // 2 + 1))):
+            length, long_parts, more = split.lengths
+            ends = [i * length + min(i, long_parts) * more for i in range(split.parts + 1)]
+            assert ends == sorted(set(ends)), split
+            assert ends[-2] < steps <= ends[-1], split
 
 
 @pytest.mark.parametrize("gpu", [H100, SMALL_AMPERE], ids=lambda gpu: gpu.arch)

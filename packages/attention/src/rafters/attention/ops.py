@@ -73,7 +73,7 @@ def na2d(
         additional_values: `[B, M, Hkv, Dv]`.
         return_lse: whether to return `(output, lse)`. The lse is the natural logarithm of the
             softmax's denominator: float32 `[B, *grid, H]`, differentiable, -inf without keys.
-        backend: `"auto"`, a family (`"triton"`, `"torch"`), or one of
+        backend: `"auto"`, a family (`"cuda"`, `"triton"`, `"torch"`), or one of
             `rafters.core.backends("na2d")`. One that cannot serve the input raises ValueError.
 
     Returns:

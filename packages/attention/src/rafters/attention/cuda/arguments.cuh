@@ -1,4 +1,4 @@
-// What the strip kernels are told. `arguments.py` fills these structs.
+// What the strip kernels are told. `plans.py` lists the tensors, and `arguments.py` packs the rest.
 //
 // Every grid has three axes here: rows, middle and columns. An image has no middle axis, and a
 // sequence has only columns. A missing axis has length 1.
@@ -32,15 +32,17 @@ struct Arguments {
   i64 rpb_head, rpb_axes[3];  // strides in bytes
   View q, k, v, out, lse, grad, grad_lse, statistics, dq, dk, dv;
   int length[3], dilation[3];
-  int tiles[3];   // of a block
-  int blocks[3];  // that cover the longest group; along the rows, the steps of one block
-  int staged[3];  // positions in shared memory
+  int tiles[3];           // of a block
+  int blocks[3];          // that cover the longest group; along the rows, the steps of one block
+  int staged[3];          // positions in shared memory
   u32 per_row, per_line;  // 2^32 over the tokens in each, rounded up
   u32 row_bytes, ring_bytes, partners_start, bias_start, drpb_start;  // in shared memory
   int heads;       // of the tokens that this kernel owns
   int shared;      // query heads per key head
-  int steps;       // that each part of a strip takes, through one image after another
-  int long_parts;  // the first parts, which take one more
+  int all_steps;   // of a strip, through one image after another
+  int steps;       // that each part of it takes
+  int long_parts;  // the first parts, which take `more_steps` too
+  int more_steps;
   int drpb_parts;  // of each head
   float scale;
 };

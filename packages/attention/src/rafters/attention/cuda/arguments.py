@@ -1,5 +1,6 @@
 """The bytes of `Arguments` in `arguments.cuh`."""
 
+import ctypes
 import struct
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from rafters.attention.problem import Operand, Problem
 from rafters.core.integers import ceil_div
 
 _VIEWS = ("q", "k", "v", "out", "lse", "grad", "grad_lse", "statistics", "dq", "dk", "dv")
-_ARGUMENTS = struct.Struct(f"4q {9 * len(_VIEWS)}I 15i 7I 5i f")
+_ARGUMENTS = struct.Struct(f"4q {9 * len(_VIEWS)}I 15i 7I 7i f")
 
 
 def statistics_shape(problem: Problem) -> tuple[int, ...]:
@@ -26,6 +27,7 @@ def is_packed(x: Operand) -> bool:
 
 
 def steps_in_units(name: str, x: Operand) -> list[int]:
+    """As a `View` counts: in pairs of statistics, in 16 bytes of packed rows, or in elements."""
     if name == "statistics":
         return [step // 2 for step in x.steps]
     unit = 16 // x.dtype.itemsize if "lse" not in name and is_packed(x) else 1
@@ -65,6 +67,6 @@ def pack(
         *(ceil_div(2**32, depth * width), ceil_div(2**32, width)),
         *(layout.own // rows, layout.own, layout.partners, layout.bias, layout.drpb),
         *(splits.own_heads(problem, variant), problem.heads // problem.key_heads),
-        *divmod(problem.batches * split.blocks[0], split.parts),
-        *(drpb_parts, problem.scale),
+        *(split.steps, *split.lengths),
+        *(drpb_parts, ctypes.c_float(problem.scale).value),
     )

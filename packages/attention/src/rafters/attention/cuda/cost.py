@@ -21,10 +21,23 @@ _BARRIER_SHARE = 0.007  # for each warp that has no other block to hide behind
 _DEVICE_BYTES, _L2_BYTES = 20, 23  # for one SM in one cycle
 _CROWDING_SHARE = 0.028  # of device memory's time, for each resident warp
 _LATE_ROWS, _START = 1200, 3200
+_LEAST_TAPERED_STEPS = 32
 
 
 def best_split(problem: Problem, variant: Variant) -> Split:
-    return min(splits.candidates(problem, variant), key=_Model(problem, variant).cycles)
+    model = _Model(problem, variant)
+    split = min(splits.candidates(problem, variant), key=model.cycles)
+    # An SM that holds one block is as slow as its strip, and those at a border are slower.
+    long_parts = gpu(problem).sm_count // split.strips
+    is_uneven = split.resident == 1 and model.tail(split) > 0
+    if is_uneven and 0 < long_parts <= split.steps // _LEAST_TAPERED_STEPS:
+        return split.tapered(long_parts)
+    return split
+
+
+def blocks_at_once(problem: Problem, split: Split) -> int:
+    """On one SM."""
+    return min(split.resident, ceil_div(split.strips * split.parts, gpu(problem).sm_count))
 
 
 class _Model:
@@ -39,14 +52,15 @@ class _Model:
         )
         self.border_excess = max(widest / usual - 1, 0)
 
+    def tail(self, split: Split) -> float:
+        """In blocks' times. The last to end are those at a border, unless all are."""
+        return self.border_excess * max(1 - 2 / prod(split.blocks[1:]), 0) / 2
+
     def cycles(self, split: Split) -> float:
-        sms, blocks = gpu(self.problem).sm_count, split.strips * split.parts
-        resident = min(split.resident, ceil_div(blocks, sms))
-        load = blocks / (sms * resident)
-        # The last blocks to end are those at a border, unless all are.
-        tail = self.border_excess * max(1 - 2 / prod(split.blocks[1:]), 0) / 2
-        waves = max(0.4 * load + 0.6 * ceil(load), 1) + tail
-        visits = ceil_div(self.problem.batches * split.blocks[0], split.parts)
+        resident = blocks_at_once(self.problem, split)
+        load = split.strips * split.parts / (gpu(self.problem).sm_count * resident)
+        waves = max(0.4 * load + 0.6 * ceil(load), 1) + self.tail(split)
+        visits = ceil_div(split.steps, split.parts)
         return waves * (_START + visits * self._visit(split, resident, min(load, 1)))
 
     def _visit(self, split: Split, resident: int, busy_sms: float) -> float:

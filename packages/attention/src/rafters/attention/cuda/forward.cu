@@ -18,6 +18,25 @@ struct Softmax {
   float total[2] = {};  // of this lane's weights
   Sums out;
 
+  // One instruction can both subtract and multiply, if the logits are small enough for the rounded
+  // product to do. The test pays in a long softmax, and float32 has no precision to spare.
+  template <int N>
+  __device__ void make_weights(float (&scores)[N][4], float to_log2) {
+    float shifts[2] = {-largest[0] * to_log2, -largest[1] * to_log2};
+    const bool is_large = fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 1024;
+    if (!IS_ONLINE || IS_FLOAT || __any_sync(ALL_LANES, is_large)) {
+#pragma unroll
+      for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] -= largest[i % 4 / 2];
+      shifts[0] = shifts[1] = -0.f;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = fast_exp2(fmaf(score, to_log2, shifts[i % 4 / 2]));
+      total[i % 4 / 2] += score;
+    }
+  }
+
   template <int N>
   __device__ void add(Panel& panel) {
     float scores[N][4];
@@ -40,12 +59,7 @@ struct Softmax {
       }
       largest[half] = most;
     }
-#pragma unroll
-    for (int i = 0; i < 4 * N; ++i) {
-      float& score = scores[i / 4][i % 4];
-      score = fast_exp2((score - largest[i % 4 / 2]) * to_log2);
-      total[i % 4 / 2] += score;
-    }
+    make_weights(scores, to_log2);
     out.add<SECOND>(scores, panel.cursor);
     panel.advance<N>();
   }

@@ -32,7 +32,7 @@ def refusal(problem: Problem) -> str | None:
 def _spans_too_far(problem: Problem) -> bool:
     spans = [prod(problem["q"].shape) * problem["q"].dtype.itemsize // 16]  # of a result
     for name, x in problem.operands.items():
-        if x and name != "rpb":
+        if x and name != "rpb" and (name != "grad" or arguments.is_packed(x)):
             steps = arguments.steps_in_units(name, x)
             spans.append(sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True)))
     return max(spans) >= 2**32

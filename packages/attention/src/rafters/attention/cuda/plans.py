@@ -1,8 +1,10 @@
 """The launchers of the strip kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from math import frexp, prod
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,7 +24,7 @@ from rafters.core.compiler import Program, Setting
 from rafters.core.device import WARP
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import contiguous_strides
-from rafters.core.plan import Buffer, ChainPlan, Step
+from rafters.core.plan import Buffer, ChainPlan, Plan, Step
 
 _FORWARD_TENSORS = ("q", "k", "v", "rpb", "out", "lse")
 _TENSORS = (
@@ -50,7 +52,7 @@ class _Builder:
         variant = variants.variant_of(self.problem, kernel)
         return variant, cost.best_split(self.problem, variant)
 
-    def launch(self, variant: Variant, split: Split, names: Sequence[str]) -> None:
+    def launch(self, variant: Variant, split: Split, names: Sequence[str], overlap: bool) -> None:
         problem, parts = self.problem, self.tensors.get("drpb_parts")
         launch = CudaLaunch(
             gpu(problem),
@@ -61,7 +63,7 @@ class _Builder:
                 problem, self.tensors, variant, split, parts.shape[0] if parts else 0
             ),
             shared_bytes=layout_of(problem, variant, split.tiles, split.staged).end,
-            overlap=True,
+            overlap=overlap,
         )
         self.steps.append(Step(launch, [name if name in self.tensors else None for name in names]))
 
@@ -73,11 +75,41 @@ def forward(problem: Problem) -> ChainPlan:
     builder, q = _Builder(problem), problem["q"]
     builder.allocate("out", q.shape, q.dtype, problem.heads_first)
     builder.allocate("lse", q.shape[:-1], torch.float32)
-    builder.launch(*builder.choose("forward"), _FORWARD_TENSORS)
+    builder.launch(*builder.choose("forward"), _FORWARD_TENSORS, overlap=True)
     return builder.plan(FORWARD_INPUTS, ("out", "lse"))
 
 
-def backward(problem: Problem) -> ChainPlan:
+@dataclass(frozen=True)
+class _CopyingGrad:
+    """Reading a gradient element by element takes much longer than copying it."""
+
+    plan: ChainPlan
+    distinct: tuple[slice, ...]
+
+    def bind(self) -> Callable[..., Any]:
+        run = self.plan.bind()
+
+        def copy_and_run(*tensors: Any) -> Any:
+            *others, grad, grad_lse = tensors
+            copy = grad.detach()[self.distinct].clone(memory_format=torch.contiguous_format)
+            return run(*others, copy, grad_lse)
+
+        return copy_and_run
+
+
+def backward(problem: Problem) -> Plan:
+    """A gradient whose rows are not packed is copied, but stays broadcast over tokens."""
+    if arguments.is_packed(grad := problem["grad"]):
+        return _backward(problem)
+    *outer, _ = (size if step else 1 for size, step in zip(grad.shape, grad.steps, strict=True))
+    shape = (*outer, problem.dim)
+    steps = Operand(shape, contiguous_strides(shape), grad.dtype).steps
+    copy = Operand(grad.shape, steps, grad.dtype)
+    plan = _backward(replace(problem, operands={**problem.operands, "grad": copy}))
+    return _CopyingGrad(plan, tuple(map(slice, shape)))
+
+
+def _backward(problem: Problem) -> ChainPlan:
     builder, results = _Builder(problem), ["dq", "dk", "dv"]
     for name, heads_first in zip("qkv", problem.heads_first, strict=True):
         builder.allocate(f"d{name}", problem[name].shape, problem[name].dtype, heads_first)
@@ -89,8 +121,11 @@ def backward(problem: Problem) -> ChainPlan:
         builder.allocate("drpb", table.shape, table.dtype)
         builder.allocate("drpb_parts", (parts, *table.shape), torch.float32)
         results.append("drpb")
-    builder.launch(variant, split, _TENSORS)
-    builder.launch(*builder.choose("key_gradient"), _TENSORS)
+    key_variant, key_split = builder.choose("key_gradient")
+    # Blocks that start among many others, or among others of another size, leave gaps in the SMs.
+    overlap = {cost.blocks_at_once(problem, x) for x in (split, key_split)} in ({1}, {2})
+    builder.launch(variant, split, _TENSORS, overlap)
+    builder.launch(key_variant, key_split, _TENSORS, overlap)
     return builder.plan(BACKWARD_INPUTS, results)
 
 
@@ -103,7 +138,7 @@ def _program(problem: Problem, variant: Variant) -> Program:
     operands, axes, rpb = problem.operands, axes_of(problem), problem.operands["rpb"]
     packed = {
         f"{name.upper()}_PACKED": not (x := operands.get(name)) or arguments.is_packed(x)
-        for name in ("q", "k", "v", "out", "grad")
+        for name in ("q", "k", "v", "out")
     }
     settings: dict[str, Setting] = {
         "T": problem["q"].dtype,

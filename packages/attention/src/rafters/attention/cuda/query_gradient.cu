@@ -84,7 +84,7 @@ extern "C" __global__ void __maxnreg__(config::REGISTERS)
   await_previous_kernel();
   release_next_kernel();
   Ring ring(strip, tensors);
-  Feed<config::GRAD_PACKED, 0> grads(ring, tensors.grad, arguments.grad);
+  Feed<true, 0> grads(ring, tensors.grad, arguments.grad);
   Feed<config::OUT_PACKED, 1> outs(ring, tensors.out, arguments.out);
   Feed<config::Q_PACKED, 2> queries(ring, tensors.q, arguments.q);
   const auto refill = [&] { grads.refill(), outs.refill(), queries.refill(); };

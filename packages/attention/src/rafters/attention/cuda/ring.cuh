@@ -51,7 +51,7 @@ struct Ring {
   // starts to compute, and so they do not want the same units at the same time.
   static constexpr bool STAGGERS = TOKEN_BYTES > 64;
   static constexpr bool FIRST_PACKED = OWNS_KEYS ? config::Q_PACKED : config::K_PACKED;
-  static constexpr bool SECOND_PACKED = OWNS_KEYS ? config::GRAD_PACKED : config::V_PACKED;
+  static constexpr bool SECOND_PACKED = OWNS_KEYS || config::V_PACKED;
 
   int visits_left;
   u32 origin = 0;  // where the first row of `now` lies

@@ -28,8 +28,32 @@ class Split(NamedTuple):
     resident: int
     """How many blocks an SM can hold."""
     strips: int
+    steps: int
+    """Of a strip, through one image after another."""
     parts: int
     """How many blocks share a strip."""
+    long_parts: int = 0
+    """If there are any, these come first and take three quarters of the steps."""
+
+    @property
+    def lengths(self) -> tuple[int, int, int]:
+        """The steps of a part; how many of the first parts take more; and how many more."""
+        if not self.long_parts:
+            return *divmod(self.steps, self.parts), 1
+        long, rest = _long_and_rest(self.steps, self.long_parts)
+        short = ceil_div(rest, self.parts - self.long_parts)
+        return short, self.long_parts, long - short
+
+    def tapered(self, long_parts: int) -> "Split":
+        """Three short parts for each long one go to whichever SMs are done first."""
+        _, rest = _long_and_rest(self.steps, long_parts)
+        short_parts = ceil_div(rest, ceil_div(rest, 3 * long_parts))
+        return self._replace(parts=long_parts + short_parts, long_parts=long_parts)
+
+
+def _long_and_rest(steps: int, long_parts: int) -> tuple[int, int]:
+    long = 3 * steps // (4 * long_parts)
+    return long, steps - long * long_parts
 
 
 def own_heads(problem: Problem, variant: Variant) -> int:
@@ -66,4 +90,5 @@ def candidates(problem: Problem, variant: Variant) -> Iterator[Split]:
             resident = min(fitting, most // prod(tiles))
             places = resident * target.sm_count
             for parts in sorted({clamp(n * places // strips, 1, steps) for n in (1, 2, 4)}):
-                yield Split(tiles, blocks, (rows + spare, *plane), rows, resident, strips, parts)
+                staged = (rows + spare, *plane)
+                yield Split(tiles, blocks, staged, rows, resident, strips, steps, parts)

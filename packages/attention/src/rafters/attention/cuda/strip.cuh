@@ -37,14 +37,19 @@ struct Strip {
     part = block;
   }
 
+  __device__ int steps_before(int index) const {
+    const int more = min(index, arguments.long_parts) * arguments.more_steps;
+    return min(index * arguments.steps + more, arguments.all_steps);
+  }
+
   __device__ int visits() const {
-    return (arguments.steps + (part < arguments.long_parts)) * members();
+    return (steps_before(part + 1) - steps_before(part)) * members();
   }
 
   __device__ int members() const { return HAS_MEMBERS ? arguments.shared : 1; }
 
   __device__ Visit first_visit() const {
-    u32 image = part * arguments.steps + min(part, arguments.long_parts);
+    u32 image = steps_before(part);
     const int step = take_digit(image, arguments.blocks[ROWS]);
     return {int(image), step, 0, rows.staged(step)};
   }
