@@ -17,8 +17,8 @@ def backend(request):
     return request.param
 
 
-def leaves(length=12, batch=1):
-    return [normal(batch, length, 2, 32).requires_grad_() for _ in range(3)]
+def leaves(length=12, batch=1, dim=32):
+    return [normal(batch, length, 2, dim).requires_grad_() for _ in range(3)]
 
 
 def test_second_derivative(backend):
@@ -40,7 +40,7 @@ def test_only_the_lse_is_used(backend):
 
 @pytest.mark.parametrize("trained", ["value", "rpb"])
 def test_only_one_input_is_trained(backend, trained):
-    q, k, v = (x.detach() for x in leaves())
+    q, k, v = (x.detach() for x in leaves(dim=32 if backend == "cuda" else 16))
     arguments = {"query": q, "key": k, "value": v, "kernel_size": 3, "rpb": normal(2, 5)}
     leaf = arguments[trained].requires_grad_()
     ours, expected = na1d(**arguments, backend=backend), oracle(**arguments)[0]
