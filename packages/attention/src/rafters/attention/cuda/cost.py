@@ -1,6 +1,6 @@
 """Chooses a split by a model of its time, in cycles.
 
-The constants were fitted on an H100, to some 16,000 timed splits of 40 layers of all ranks and
+The constants were fitted on an H100, to some 11,000 timed splits of 40 layers of all ranks and
 dtypes. On those, the model's choice took 1.4% longer than the best on average, and 12% at worst.
 """
 
