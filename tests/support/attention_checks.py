@@ -2,13 +2,13 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
 from harness import DEVICE, DTYPES, each, normal
-from rafters.attention import na1d, na2d, na3d
+from rafters.attention import na1d, na2d, na3d, registration
 from rafters.bench.accuracy import relative_error, tolerance
 
 FUNCTIONS = {1: na1d, 2: na2d, 3: na3d}
@@ -132,6 +132,22 @@ class Call:
 def plain_call(shape, kernel_size, dtype=torch.float32, **options):
     q, k, v, grad = (normal(*shape, dtype=dtype) for _ in range(4))
     return Call({"query": q, "key": k, "value": v, "kernel_size": kernel_size, **options}, [grad])
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def problems_on(gpu, inputs, size, dilation=1):
+    """A forward and its backward, from the seven meta inputs. Any bias is trained."""
+    q, _, v, rpb, *_ = inputs
+    rank, options = q.ndim - 3, (size, 1, dilation, False, None, False)
+    results = meta(*v.shape, dtype=v.dtype), meta(*q.shape[:-1], dtype=torch.float32)
+    _, forward = registration.FORWARD[rank].select(inputs, options, "torch")
+    _, backward = registration.BACKWARD[rank].select(
+        (*inputs, *results, results[0], None), (*options, rpb is not None), "torch"
+    )
+    return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
 
 
 def laid_out(x, layout):

@@ -2,41 +2,29 @@
 
 import random
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
+from attention_checks import meta, problems_on
 from harness import A100, H100, disassembly, run_python, unset_uniform_registers
-from rafters.attention import registration
 from rafters.attention.triton import plans
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHARED_BYTES = {H100: 227 << 10, A100: 99 << 10}  # the second is sm_86's, the least from sm_80
 
 
-def meta(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
     """Those of a forward and its backward."""
     batch, *grid, heads, _ = q.shape
-    k, v, lse = q if k is None else k, q if v is None else v, meta(*q.shape[:-1], dtype=F32)
+    k, v = q if k is None else k, q if v is None else v
     rest = [None] * 4
     if extras:
         more = meta(batch, 5, *q.shape[-2:], dtype=q.dtype)
         rpb = meta(heads, *[2 * window - 1] * len(grid), dtype=F32)
         rest = [rpb, meta(batch, *grid, dtype=torch.bool), more, more]
-    options = (window, 1, dilation, False, None)
-    _, forward = registration.FORWARD[len(grid)].select(
-        (q, k, v, *rest), (*options, False), "torch"
-    )
-    _, backward = registration.BACKWARD[len(grid)].select(
-        (q, k, v, *rest, v, lse, v, None), (*options, False, extras), "torch"
-    )
-    steps = [*plans.forward(replace(forward, gpu=gpu)).steps]
-    return [step.launch for step in (*steps, *plans.backward(replace(backward, gpu=gpu)).steps)]
+    forward, backward = problems_on(gpu, (q, k, v, *rest), window, dilation)
+    return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
 
 
 @pytest.mark.parametrize(

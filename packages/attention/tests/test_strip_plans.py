@@ -1,37 +1,25 @@
 """What the CUDA kernels serve, compile and keep in shared memory. None of this needs a GPU."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from attention_checks import keys_of
+from attention_checks import keys_of, meta, problems_on
 from harness import A100, H100, SMALL_AMPERE, resource_usage
-from rafters.attention import dispatch, registration
+from rafters.attention import dispatch
 from rafters.attention.cuda import plans
 from rafters.attention.cuda.splits import Split
 from rafters.attention.cuda.variants import longest_reach
 from rafters.attention.window import Window
 from rafters.core.backend import choose
 
-F32, BF16 = torch.float32, torch.bfloat16
-
-
-def meta(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+F32 = torch.float32
 
 
 def problems(q, size, gpu=H100, *, v=None, biased=False, mask=None, dilation=1):
-    """A forward and its backward."""
-    rank, v, lse = q.ndim - 3, q if v is None else v, meta(*q.shape[:-1], dtype=F32)
-    rpb = meta(q.shape[-2], *[2 * size - 1] * rank, dtype=F32) if biased else None
-    inputs, options = (q, q, v, rpb, mask, None, None), (size, 1, dilation, False, None, False)
-    _, forward = registration.FORWARD[rank].select(inputs, options, "torch")
-    _, backward = registration.BACKWARD[rank].select(
-        (*inputs, v, lse, v.contiguous(), None), (*options, biased), "torch"
-    )
-    return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
+    rpb = meta(q.shape[-2], *[2 * size - 1] * (q.ndim - 3), dtype=F32) if biased else None
+    return problems_on(gpu, (q, q, q if v is None else v, rpb, mask, None, None), size, dilation)
 
 
 def launches(*arguments, **options):

@@ -36,6 +36,11 @@ class Operand:
         sizes = (self.shape[-1], *outer)
         return channel == 1 and not any(size * self.dtype.itemsize % 16 for size in sizes)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether every 16 bytes of a row can be read in one access."""
+        return self.aligned and self.has_packed_rows
+
 
 @dataclass(frozen=True)
 class Problem:

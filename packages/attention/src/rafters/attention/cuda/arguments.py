@@ -22,15 +22,11 @@ def statistics_shape(problem: Problem) -> tuple[int, ...]:
     return (problem.batches, problem.heads, *groups, *positions, 2)
 
 
-def is_packed(x: Operand) -> bool:
-    return x.aligned and x.has_packed_rows
-
-
 def steps_in_units(name: str, x: Operand) -> list[int]:
     """As a `View` counts: in pairs of statistics, in 16 bytes of packed rows, or in elements."""
     if name == "statistics":
         return [step // 2 for step in x.steps]
-    unit = 16 // x.dtype.itemsize if "lse" not in name and is_packed(x) else 1
+    unit = 16 // x.dtype.itemsize if "lse" not in name and x.is_packed else 1
     return [step // unit for step in x.steps]
 
 

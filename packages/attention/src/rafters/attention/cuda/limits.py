@@ -32,7 +32,7 @@ def refusal(problem: Problem) -> str | None:
 def _spans_too_far(problem: Problem) -> bool:
     spans = [prod(problem["q"].shape) * problem["q"].dtype.itemsize // 16]  # of a result
     for name, x in problem.operands.items():
-        if x and name != "rpb" and (name != "grad" or arguments.is_packed(x)):
+        if x and name != "rpb" and (name != "grad" or x.is_packed):
             steps = arguments.steps_in_units(name, x)
             spans.append(sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True)))
     return max(spans) >= 2**32
@@ -49,5 +49,5 @@ def is_preferred(problem: Problem) -> bool:
     """The same for a forward and its backward, which then round their logits alike."""
     box_bytes = prod(variant_of(problem, "forward").inner_box) * record_bytes(problem)
     is_roomy = 3 * box_bytes <= gpu(problem).shared_bytes_per_block
-    is_packed = all(arguments.is_packed(problem[name]) for name in "qkv")
+    is_packed = all(problem[name].is_packed for name in "qkv")
     return gpu(problem).is_hopper and is_roomy and is_packed

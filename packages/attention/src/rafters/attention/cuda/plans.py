@@ -8,23 +8,18 @@ from typing import Any
 
 import torch
 
+from rafters.attention.builder import Builder
 from rafters.attention.cuda import arguments, cost, variants
 from rafters.attention.cuda.layout import layout_of
 from rafters.attention.cuda.splits import Split
 from rafters.attention.cuda.variants import Kernel, Variant, axes_of
-from rafters.attention.problem import (
-    BACKWARD_INPUTS,
-    FORWARD_INPUTS,
-    Operand,
-    Problem,
-    dense_strides,
-)
+from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, Operand, Problem
 from rafters.core.backend import gpu
 from rafters.core.compiler import Program, Setting
 from rafters.core.device import WARP
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import contiguous_strides
-from rafters.core.plan import Buffer, ChainPlan, Plan, Step
+from rafters.core.plan import ChainPlan, Plan, Step
 
 _FORWARD_TENSORS = ("q", "k", "v", "rpb", "out", "lse")
 _TENSORS = (
@@ -33,21 +28,7 @@ _TENSORS = (
 )
 
 
-class _Builder:
-    """Collects a call's buffers and launches."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.tensors = problem, dict(problem.operands)
-        self.buffers: dict[str, Buffer] = {}
-        self.steps: list[Step] = []
-
-    def allocate(
-        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, heads_first: bool = False
-    ) -> None:
-        strides = dense_strides(shape, True) if heads_first else contiguous_strides(shape)
-        self.buffers[name] = Buffer(tuple(shape), dtype, self.problem.device, strides)
-        self.tensors[name] = Operand(shape, strides, dtype)
-
+class _Builder(Builder):
     def choose(self, kernel: Kernel) -> tuple[Variant, Split]:
         variant = variants.variant_of(self.problem, kernel)
         return variant, cost.best_split(self.problem, variant)
@@ -67,16 +48,12 @@ class _Builder:
         )
         self.steps.append(Step(launch, [name if name in self.tensors else None for name in names]))
 
-    def plan(self, inputs: Sequence[str], results: Sequence[str]) -> ChainPlan:
-        return ChainPlan(self.problem.device, inputs, self.buffers, self.steps, results)
-
 
 def forward(problem: Problem) -> ChainPlan:
-    builder, q = _Builder(problem), problem["q"]
-    builder.allocate("out", q.shape, q.dtype, problem.heads_first)
-    builder.allocate("lse", q.shape[:-1], torch.float32)
+    builder = _Builder(problem)
+    results = builder.allocate_outputs()
     builder.launch(*builder.choose("forward"), _FORWARD_TENSORS, overlap=True)
-    return builder.plan(FORWARD_INPUTS, ("out", "lse"))
+    return builder.plan(FORWARD_INPUTS, results)
 
 
 @dataclass(frozen=True)
@@ -99,7 +76,7 @@ class _CopyingGrad:
 
 def backward(problem: Problem) -> Plan:
     """A gradient whose rows are not packed is copied, but stays broadcast over tokens."""
-    if arguments.is_packed(grad := problem["grad"]):
+    if (grad := problem["grad"]).is_packed:
         return _backward(problem)
     *outer, _ = (size if step else 1 for size, step in zip(grad.shape, grad.steps, strict=True))
     shape = (*outer, problem.dim)
@@ -110,9 +87,8 @@ def backward(problem: Problem) -> Plan:
 
 
 def _backward(problem: Problem) -> ChainPlan:
-    builder, results = _Builder(problem), ["dq", "dk", "dv"]
-    for name, heads_first in zip("qkv", problem.heads_first, strict=True):
-        builder.allocate(f"d{name}", problem[name].shape, problem[name].dtype, heads_first)
+    builder = _Builder(problem)
+    results = builder.allocate_gradients()
     builder.allocate("statistics", arguments.statistics_shape(problem), torch.float32)
     variant, split = builder.choose("query_gradient")
     if problem.needs_drpb:
@@ -137,7 +113,7 @@ def _may_scale_late(scale: float, kernel: Kernel) -> bool:
 def _program(problem: Problem, variant: Variant) -> Program:
     operands, axes, rpb = problem.operands, axes_of(problem), problem.operands["rpb"]
     packed = {
-        f"{name.upper()}_PACKED": not (x := operands.get(name)) or arguments.is_packed(x)
+        f"{name.upper()}_PACKED": not (x := operands.get(name)) or x.is_packed
         for name in ("q", "k", "v", "out")
     }
     settings: dict[str, Setting] = {

@@ -4,7 +4,7 @@
 // own tokens g and g + 8 (its two halves) with tokens t and t + 4 of an octet, as [2 half + side].
 //
 // A sum over channels may take them in any order. So each lane reads 16 adjacent bytes, and own
-// tokens go straight from global memory to registers.
+// tokens need no exchange between lanes.
 //
 // float32 takes three TF32 products (Ootomo and Yokota). The tensor cores truncate their sums, so
 // they add only 16 terms, and the rest is added outside.

@@ -7,13 +7,8 @@ from typing import Any
 
 import torch
 
-from rafters.attention.problem import (
-    BACKWARD_INPUTS,
-    FORWARD_INPUTS,
-    Operand,
-    Problem,
-    dense_strides,
-)
+from rafters.attention.builder import Builder
+from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, Operand, Problem
 from rafters.attention.triton import arguments, tiling
 from rafters.attention.triton.arguments import Heads, divisor, option_divisor
 from rafters.attention.triton.backward import attention_dkdv, attention_dq
@@ -22,7 +17,7 @@ from rafters.attention.triton.shared_gradients import add_parts, attention_dmore
 from rafters.attention.triton.tiling import Tiling
 from rafters.attention.window import Window
 from rafters.core.integers import ceil_div, clamp
-from rafters.core.plan import Buffer, ChainPlan, Step
+from rafters.core.plan import ChainPlan, Step
 from rafters.core.triton_launch import Integer, Scalar, TritonLaunch
 
 _SCRATCH_SHARE = 1 / 64  # of the gradients, for each kind of partial sum
@@ -34,22 +29,10 @@ for _kernel in (attention_forward, attention_dq, attention_dkdv, attention_drpb,
     hash(_kernel)
 
 
-class _Builder:
-    """Collects a call's buffers and launches."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.buffers: dict[str, Buffer] = {}
-        self.steps: list[Step] = []
-        # Kernels see every tensor as [B, *grid, H, D].
-        self.views = {name: x and _as_tokens(name, x) for name, x in problem.operands.items()}
-
-    def allocate(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, heads_first: bool = False
-    ) -> None:
-        strides = dense_strides(shape, heads_first)
-        self.buffers[name] = Buffer(tuple(shape), dtype, self.problem.device, strides)
-        self.views[name] = _as_tokens(name, Operand(tuple(shape), strides, dtype))
+class _Builder(Builder):
+    def view(self, name: str) -> Operand | None:
+        """Kernels see every tensor as [B, *grid, H, D]."""
+        return (x := self.tensors[name]) and _as_tokens(name, x)
 
     def launch(
         self, kernel: Any, tiles: Tiling, programs: int, scalars: Sequence[Scalar], **renamed: str
@@ -57,7 +40,7 @@ class _Builder:
         """A kernel's parameter NAME_ptr gets the tensor NAME, unless it is `renamed`."""
         names = [p.removesuffix("_ptr") for p in kernel.arg_names if p.endswith("_ptr")]
         names = [renamed.get(name, name) for name in names]
-        views = [self.views[name] for name in names]
+        views = [self.view(name) for name in names]
         launch = TritonLaunch(
             gpu=self.problem.gpu,
             kernel=kernel,
@@ -91,7 +74,7 @@ class _Builder:
             kernel=add_parts,
             programs=ceil_div(size, _SUM_TILE["COLUMNS"]),
             warps=4,
-            pointers=[arguments.pointer(self.views[x]) for x in (parts, name)],
+            pointers=[arguments.pointer(self.view(x)) for x in (parts, name)],
             scalars=[prod(self.buffers[parts].shape) // size, size],
             constants=_SUM_TILE,
         )
@@ -104,23 +87,18 @@ class _Builder:
         wanted = ceil_div(_PROGRAMS_PER_SM * (problem.gpu.sm_count if problem.gpu else 1), programs)
         return clamp(int(gradients * _SCRATCH_SHARE) // (4 * floats), 1, wanted)
 
-    def plan(self, inputs: Sequence[str], results: Sequence[str]) -> ChainPlan:
-        return ChainPlan(self.problem.device, inputs, self.buffers, self.steps, results)
-
 
 def forward(problem: Problem) -> ChainPlan:
-    builder, q = _Builder(problem), problem["q"]
-    builder.allocate("out", (*q.shape[:-1], problem.value_dim), q.dtype, problem.heads_first)
-    builder.allocate("lse", q.shape[:-1], torch.float32)
+    builder = _Builder(problem)
+    results = builder.allocate_outputs()
     tiles = tiling.choose(problem, "forward")
     builder.launch_per_tile(attention_forward, tiles, problem.heads, Integer(problem.additional))
-    return builder.plan(FORWARD_INPUTS, ("out", "lse"))
+    return builder.plan(FORWARD_INPUTS, results)
 
 
 def backward(problem: Problem) -> ChainPlan:
-    builder, results = _Builder(problem), ["dq", "dk", "dv"]
-    for name, heads_first in zip("qkv", problem.heads_first, strict=True):
-        builder.allocate(f"d{name}", problem[name].shape, problem[name].dtype, heads_first)
+    builder = _Builder(problem)
+    results = builder.allocate_gradients()
     builder.allocate("delta", (*problem["q"].shape[:-1], 1), torch.float32, heads_first=True)
 
     tiles = tiling.choose(problem, "dq")

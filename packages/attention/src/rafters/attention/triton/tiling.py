@@ -120,7 +120,7 @@ def _is_regular(problem: Problem, widths: list[int]) -> bool:
     names = ("q", "k", "v", "more_k", "more_v", "out", "grad")
     operands = filter(None, map(problem.operands.get, names))
     is_one_swizzle = widths[0] == widths[1] or min(widths) >= 64
-    return is_one_swizzle and all(x.aligned and x.has_packed_rows for x in operands)
+    return is_one_swizzle and all(x.is_packed for x in operands)
 
 
 @functools.lru_cache(maxsize=1024)
