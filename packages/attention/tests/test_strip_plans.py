@@ -129,3 +129,11 @@ def test_every_kind_of_variant_compiles(gpu):
 def test_common_layers_spill_nothing(shape, size):
     """A load from the stack waits behind the copies from device memory."""
     assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
+
+
+def test_a_bias_takes_no_rows_from_a_full_ring():
+    """Only the query pass gives way, to its tables of the gradient."""
+    plain, biased = (launches(meta(8, 128, 128, 8, 64), 13, biased=b) for b in (False, True))
+    for without, launch in zip(plain[::2], biased[::2], strict=True):
+        assert 0 < launch.shared_bytes - without.shared_bytes < 4096
+    assert {resource_usage(launch.cubin())["STACK"] for launch in biased} == {0}

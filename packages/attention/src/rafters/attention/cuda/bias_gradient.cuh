@@ -35,23 +35,22 @@ struct BiasSums {
     for (int i = 0; i < 4; ++i) values[octet + 1 - i / 2][i % 2] += gradients[i];
   }
 
-  // Lanes whose own tokens lie in one column hold different entries, and go together.
+  // One quad at a time. In a quad, no two sums but zeros have the same entry.
   __device__ void flush(const Arguments& arguments) {
     if (warp_index() % config::SLICES) return;
-    constexpr int TURNS = IS_SEQUENCE ? 8 : Axis<COLUMNS>::TILE;
     float* sums = table(arguments, warp_index() / config::SLICES);
 #pragma unroll 1
-    for (int turn = 0; turn < TURNS; ++turn) {
+    for (int turn = 0; turn < 8; ++turn) {
 #pragma unroll
       for (int n = 0; n <= Box::OCTETS; ++n) {
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
           const u32 i = entry + (n - 1) * Bias::OCTET + side * 4;
           const float value = values[n][side];
-          if (quad() % TURNS == turn && value != 0 && i < Bias::ENTRIES) sums[i] += value;
+          if (quad() == turn && value != 0 && i < Bias::ENTRIES) sums[i] += value;
         }
-        __syncwarp();
       }
+      __syncwarp();
     }
 #pragma unroll
     for (auto& sides : values) sides[0] = sides[1] = 0;

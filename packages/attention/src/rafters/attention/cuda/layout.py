@@ -4,6 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from rafters.attention.cuda.variants import (
+    OCTET,
     TILE_TOKENS,
     Triple,
     Variant,
@@ -56,16 +57,11 @@ def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
 
 
 def _bias_bytes(problem: Problem, variant: Variant) -> tuple[int, int]:
-    """Of a table, and of how far a tile and its box can reach past either end of it."""
-    if not problem.operands["rpb"]:
+    """Of a table, and of each margin that `Bias` in `panel.cuh` reads."""
+    if not (rpb := problem.operands["rpb"]):
         return 0, 0
-    entries, margin = 1, 0
-    for window, tile, box in zip(
-        axes_of(problem), variant.tile, largest_box(problem, variant), strict=True
-    ):
-        entries *= 2 * window.size - 1
-        margin = margin * (2 * window.size - 1) + max(tile + box - 1 - window.size, 0)
-    return 4 * entries, 4 * margin
+    octet = OCTET if len(problem.windows) == 1 else prod(rpb.shape[2:])
+    return 4 * prod(rpb.shape[1:]), 4 * ((variant.bias_run - 1) * octet + 4)
 
 
 def layout_of(problem: Problem, variant: Variant, tiles: Triple, staged: Triple) -> Layout:

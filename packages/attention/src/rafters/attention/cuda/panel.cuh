@@ -4,14 +4,25 @@
 #include "feed.cuh"
 
 // The relative position bias of the block's head, in shared memory behind the ring. Its index is
-// `other - own`. Pairs outside the window read its margins, and their values are dropped.
+// `other - own`.
 struct Bias {
   static constexpr int LINE = 2 * Axis<COLUMNS>::SIZE - 1, LINES = 2 * Axis<MIDDLE>::SIZE - 1;
   static constexpr int PLANE = LINES * LINE, ENTRIES = (2 * Axis<ROWS>::SIZE - 1) * PLANE;
   static constexpr int OCTET = IS_SEQUENCE ? 8 : PLANE;  // entries from one to the next
+  // A run of octets shares one check of the bounds, and so reads unused entries at both ends.
+  static constexpr int RUN = config::BIAS_RUN, MARGIN = (RUN - 1) * OCTET + 4;
 
   __device__ static float* table(const Arguments& arguments) {
     return reinterpret_cast<float*>(shared_memory + arguments.bias_start);
+  }
+
+  // For octets from -1 on. Pairs outside the window get any value.
+  __device__ static float read(const Arguments& arguments, int entry, int octet, int side) {
+    const int in_run = (octet + 1) % RUN;
+    const u32 first = 4 * (entry + MARGIN) + 4 * (octet - in_run) * OCTET;
+    const char* start = reinterpret_cast<const char*>(table(arguments) - MARGIN);
+    const char* run = start + min(first, 4 * (MARGIN + ENTRIES - 1));
+    return reinterpret_cast<const float*>(run)[in_run * OCTET + side * 4];
   }
 
   // By the whole block, before a barrier.
@@ -39,14 +50,13 @@ struct Panel {
   // backward finds a huge one equal to its lse.
   template <int N>
   __device__ void make_logits(float (&scores)[N][4], const Arguments& arguments) const {
-    const float* bias = Bias::table(arguments) + entry;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         float logit = scores[n][i];
         if constexpr (config::BIASED) {
-          logit = fmaf(logit, arguments.scale, bias[(n - i / 2) * Bias::OCTET + i % 2 * 4]);
+          logit = fmaf(logit, arguments.scale, Bias::read(arguments, entry, n - i / 2, i % 2));
         } else if constexpr (!config::SCALES_LATE) {
           logit = __fmul_rn(logit, arguments.scale);
         }

@@ -126,6 +126,7 @@ def _program(problem: Problem, variant: Variant) -> Program:
         "GROUPED": problem.heads != problem.key_heads,
         "BIASED": rpb is not None,
         "BiasType": rpb.dtype if rpb else torch.float32,
+        "BIAS_RUN": variant.bias_run,
         "BIAS_GRADIENT": variant.sums_bias_gradient,
         "LSE_GRADIENT": variant.kernel == "query_gradient" and operands["grad_lse"] is not None,
         "OWNS_KEYS": variant.owns_keys,

@@ -72,7 +72,10 @@ struct QueryGradient {
       bias.move_to(panel.entry, strip.arguments);
     }
 #pragma unroll UNROLLED
-    for (int n = 0; n < Box::OCTETS - REST; n += BATCH) add<BATCH>(panel, n, bias);
+    for (int n = 0; n < Box::OCTETS - REST; n += BATCH) {
+      // A branch that is always taken. In one long run, ptxas reads so far ahead that it spills.
+      if (SETS == 1 || blockIdx.z <= n) add<BATCH>(panel, n, bias);
+    }
     if constexpr (REST > 0) add<REST>(panel, Box::OCTETS - REST, bias);
   }
 };

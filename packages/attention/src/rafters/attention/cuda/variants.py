@@ -45,6 +45,8 @@ class Variant:
     """How many warps share a tile's channels."""
     stages_own: bool
     """Whether the next visit's own tokens wait in shared memory."""
+    bias_run: int
+    """How many octets' biases share a check of the table's bounds. More need wider margins."""
     sums_bias_gradient: bool
 
     @property
@@ -137,14 +139,16 @@ def variant_of(problem: Problem, kernel: Kernel) -> Variant:
         batch = 4 if is_float and size > 128 else 16
     else:
         batch = 4 if not is_float and (size == 128 or (size == 64 and owns_keys)) else 2
+    batch = batch if owns_keys else min(batch, panel_octets(problem, box))
     return Variant(
         kernel,
         tile,
         inner_box=box,
         box=_grain(problem) if owns_keys else box,
-        batch=batch if owns_keys else min(batch, panel_octets(problem, box)),
-        registers=255 if size > 64 else 128 if is_small else 168,
+        batch=batch,
+        registers=255 if size > 64 else 128 if is_small and not sums_bias_gradient else 168,
         slices=2 if size > _LARGEST_SLICE_BYTES else 1,
         stages_own=size <= 64 or (size <= 128 and (is_small or is_forward)),
+        bias_run=2 if is_forward and size > 64 else batch + 1,
         sums_bias_gradient=sums_bias_gradient,
     )

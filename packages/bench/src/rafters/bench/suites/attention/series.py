@@ -77,7 +77,7 @@ _LARGE = (
     replace(_HUNYUAN, name="hunyuan-strided", stride=(16, 8, 8)),
     _Layer("1d", (1, 32_768, 16, 128), 2048),
 )
-_WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (_NAT, _DINAT, _NAT_LATE))
+_WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (*_IMAGES, _5x5(256)))
 _ON_CPU = tuple(
     _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
     for side in (14, 28)
