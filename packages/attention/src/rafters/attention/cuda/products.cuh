@@ -245,16 +245,7 @@ struct Sums {
       words[j] = IS_FLOAT ? __float_as_uint(values[i / 2 * 4 + j][2 * half + i % 2])
                           : pair(values[4 * i + j] + 2 * half);
     }
-    if constexpr (!IS_FLOAT) {  // transposes the quad's 4 x 4 words
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const int bit = 1 + k / 2, low = k % 2 * (3 - bit), high = low + bit;
-        const bool is_high = threadIdx.x & bit;
-        const u32 taken = __shfl_xor_sync(ALL_LANES, is_high ? words[low] : words[high], bit);
-        words[low] = is_high ? taken : words[low];
-        words[high] = is_high ? words[high] : taken;
-      }
-    }
+    if constexpr (!IS_FLOAT) transpose_in_quad(chunk.words);
     return chunk;
   }
 };

@@ -65,4 +65,25 @@ struct Ring {
   }
 };
 
+// A ring whose stages the producer's threads write to as well. An arrival orders only its own
+// thread's accesses, so here every thread arrives.
+template <int STAGES>
+struct WrittenRing : Ring<STAGES> {
+  using Place = typename Ring<STAGES>::Place;
+
+  __device__ void init(u32 consumer_threads, u32 writing_threads) {
+    for (int i = 0; i < STAGES; ++i) {
+      this->full[i].init(1 + writing_threads);
+      this->empty[i].init(consumer_threads);
+    }
+  }
+
+  // By each writing thread, before and after it writes.
+  __device__ void await_empty(Place place) { this->empty[place.stage].wait(place.lap ^ 1); }
+  __device__ void mark_written(Place place) { this->full[place.stage].arrive(); }
+
+  // By each consumer thread.
+  __device__ void leave(u32 stage) { this->empty[stage].arrive(); }
+};
+
 }  // namespace rafters

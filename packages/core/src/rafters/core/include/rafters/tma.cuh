@@ -32,7 +32,18 @@ __device__ inline void load_box(u32 target, const TensorMap& map, int x, int y, 
       : "memory");
 }
 
-// The same into each of the cluster's first BLOCKS blocks, and onto each one's `barrier`.
+// The same for a map of five axes, the innermost first.
+__device__ inline void load_box(u32 target, const TensorMap& map, const int (&at)[5],
+                                Mbarrier* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(target),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+      "r"(shared_address(barrier))
+      : "memory");
+}
+
+// A box of three axes, into the cluster's first BLOCKS blocks and onto each one's `barrier`.
 template <int BLOCKS>
 __device__ void broadcast_box(u32 target, const TensorMap& map, int x, int y, int z,
                               Mbarrier* barrier) {

@@ -18,6 +18,24 @@ __device__ void await_threads(u32 barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// Counts this warp at such a barrier, and goes on.
+template <int THREADS>
+__device__ void signal_threads(u32 barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// Word i of lane j becomes word j of lane i, in each group of four lanes.
+__device__ inline void transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const int bit = 1 + k / 2, low = k % 2 * (3 - bit), high = low + bit;
+    const bool is_high = threadIdx.x & bit;
+    const u32 taken = __shfl_xor_sync(ALL_LANES, is_high ? words[low] : words[high], bit);
+    words[low] = is_high ? taken : words[low];
+    words[high] = is_high ? words[high] : taken;
+  }
+}
+
 template <int LANES = WARP, class T>
 __device__ T warp_sum(T value) {
 #pragma unroll

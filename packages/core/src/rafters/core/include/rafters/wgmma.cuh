@@ -4,6 +4,7 @@
 // N lines of B over 32 bytes of depth, and runs while the warpgroup goes on.
 #pragma once
 #include <rafters/tma.cuh>
+#include <rafters/wgmma_widths.cuh>
 
 namespace rafters {
 
@@ -64,45 +65,49 @@ __device__ void await_steps() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-#define RAFTERS_NAMES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define RAFTERS_NAMES_64 RAFTERS_NAMES_32 "," \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
-  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define RAFTERS_NAMES_128 RAFTERS_NAMES_64 "," \
-  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
-  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
-  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
-  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define RAFTERS_VALUES_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define RAFTERS_VALUES_16(i) \
-  RAFTERS_VALUES_4(i), RAFTERS_VALUES_4(i + 4), RAFTERS_VALUES_4(i + 8), RAFTERS_VALUES_4(i + 12)
-#define RAFTERS_VALUES_32(i) RAFTERS_VALUES_16(i), RAFTERS_VALUES_16(i + 16)
-#define RAFTERS_VALUES_64(i) RAFTERS_VALUES_32(i), RAFTERS_VALUES_32(i + 32)
-#define RAFTERS_VALUES_128(i) RAFTERS_VALUES_64(i), RAFTERS_VALUES_64(i + 64)
-#define RAFTERS_STEP(COLUMNS, SIZE, TYPES, ADDS, OPERANDS)                                     \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" \
-               #COLUMNS TYPES " {" RAFTERS_NAMES_##SIZE "}, " OPERANDS "; }"                   \
-               : RAFTERS_VALUES_##SIZE(0)                                                      \
-               : "r"(u32(adds)), "l"(a.bits()), "l"(b.bits()), "n"(int(TA)), "n"(int(TB)))
-#define RAFTERS_STEP_OF_WIDTH(COLUMNS, SIZE, ADDS, DESCRIPTORS, TRANSPOSES)                  \
-  if constexpr (N == COLUMNS && is_same<T, f16>)                                             \
-    RAFTERS_STEP(COLUMNS, SIZE, "k16.f32.f16.f16", ADDS, DESCRIPTORS ",p,1,1," TRANSPOSES);   \
-  if constexpr (N == COLUMNS && is_same<T, bf16>)                                            \
-    RAFTERS_STEP(COLUMNS, SIZE, "k16.f32.bf16.bf16", ADDS, DESCRIPTORS ",p,1,1," TRANSPOSES); \
-  if constexpr (N == COLUMNS && is_same<T, float>)                                           \
-    RAFTERS_STEP(COLUMNS, SIZE, "k8.f32.tf32.tf32", ADDS, DESCRIPTORS ",p,1,1")
+#define RAFTERS_STEP(TYPE, SHAPE, COLUMNS, SIZE, OPERANDS, ...)                            \
+  if constexpr (N == COLUMNS && is_same<T, TYPE>) {                                        \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #SIZE ", 0;"                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #COLUMNS SHAPE                        \
+                 " {" RAFTERS_NAMES_##SIZE "}, " OPERANDS "; }"                            \
+                 : RAFTERS_VALUES_##SIZE                                                   \
+                 : "r"(u32(adds)), __VA_ARGS__);                                           \
+  }
+#define RAFTERS_NARROW_STEP(...)                   \
+  RAFTERS_STEP(f16, "k16.f32.f16.f16", __VA_ARGS__) \
+  RAFTERS_STEP(bf16, "k16.f32.bf16.bf16", __VA_ARGS__)
+#define RAFTERS_FROM_SHARED(COLUMNS, SIZE, A, B, A_FLAG, B_FLAG, ...)                           \
+  RAFTERS_NARROW_STEP(COLUMNS, SIZE, A "," B ",p,1,1," A_FLAG "," B_FLAG, "l"(a.bits()),        \
+                      "l"(b.bits()), "n"(int(TA)), "n"(int(TB)))                                \
+  RAFTERS_STEP(float, "k8.f32.tf32.tf32", COLUMNS, SIZE, A "," B ",p,1,1", "l"(a.bits()),       \
+               "l"(b.bits()))
+#define RAFTERS_FROM_REGISTERS(COLUMNS, SIZE, A0, A1, A2, A3, B, B_FLAG)                        \
+  RAFTERS_NARROW_STEP(COLUMNS, SIZE, "{" A0 "," A1 "," A2 "," A3 "}," B ",p,1,1," B_FLAG,       \
+                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(TB)))
+#define RAFTERS_HAS_WIDTH(COLUMNS, ...) found |= columns == COLUMNS
+
+__device__ constexpr bool has_width(int columns) {
+  bool found = false;
+  RAFTERS_EACH_WIDTH(RAFTERS_HAS_WIDTH)
+  return found;
+}
 
 // d = a b, plus d if `adds`. T is f16, bf16, or float for TF32. The sum is truncated, not rounded.
 template <class T, int N, bool TA, int BOX_A, bool TB, int BOX_B>
 __device__ void multiply_step(Accumulator<N>& d, Descriptor<TA, BOX_A> a, Descriptor<TB, BOX_B> b,
                               bool adds = true) {
-  static_assert(N == 64 || N == 128 || N == 256, "each width needs a line below");
+  static_assert(has_width(N), "each width needs a line in wgmma_widths.cuh");
   static_assert(sizeof(T) == 2 || !(TA || TB), "wgmma transposes 16-bit operands only");
-  RAFTERS_STEP_OF_WIDTH(64, 32, "%32", "%33,%34", "%35,%36");
-  RAFTERS_STEP_OF_WIDTH(128, 64, "%64", "%65,%66", "%67,%68");
-  RAFTERS_STEP_OF_WIDTH(256, 128, "%128", "%129,%130", "%131,%132");
+  RAFTERS_EACH_WIDTH(RAFTERS_FROM_SHARED)
+}
+
+// The same for a 16-bit `a` in registers, as pairs in the order of a sum's values. They must not
+// change until the step has ended.
+template <class T, int N, bool TB, int BOX_B>
+__device__ void multiply_step(Accumulator<N>& d, const u32 (&a)[4], Descriptor<TB, BOX_B> b,
+                              bool adds = true) {
+  static_assert(has_width(N) && sizeof(T) == 2);
+  RAFTERS_EACH_WIDTH(RAFTERS_FROM_REGISTERS)
 }
 
 // Writes four 8 x 8 matrices of 16-bit values, laid out over the warp as an accumulator's are.
