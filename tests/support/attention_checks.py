@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from harness import DEVICE, DTYPES, each, normal
-from rafters.attention import na1d, na2d, na3d, registration
+from rafters.attention import dispatch, na1d, na2d, na3d, registration
 from rafters.bench.accuracy import relative_error, tolerance
+from rafters.core.backend import choose
 
 FUNCTIONS = {1: na1d, 2: na2d, 3: na3d}
 TRAINED = ("query", "key", "value", "rpb", "additional_keys", "additional_values")
@@ -150,6 +151,12 @@ def problems_on(gpu, inputs, size, dilation=1):
     return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
 
 
+def chosen_on(gpu, backend, inputs, size):
+    """The names of the forward's kernel and of the backward's."""
+    pairs = zip((dispatch.FORWARD, dispatch.BACKWARD), problems_on(gpu, inputs, size), strict=True)
+    return tuple(choose(table, backend, problem).name for table, problem in pairs)
+
+
 def laid_out(x, layout):
     """The same values, in a view that is surrounded by NaN."""
 
@@ -168,6 +175,38 @@ def laid_out(x, layout):
 
 
 LAYOUTS = ("contiguous", "heads first", "channels first", "packed", "misaligned")
+
+
+def random_large_call(seed):
+    """Any mix of the options that `cuda.wgmma` serves."""
+    rng, rank = random.Random(seed), 1 + seed % 3
+    dtype, dim = rng.choice([torch.bfloat16, torch.float16]), rng.choice([64, 128])
+    longest = {1: 2500, 2: 56, 3: 17}[rank]
+    grid = [rng.randint(1 if rng.random() < 0.15 else longest // 2, longest) for _ in range(rank)]
+    dilation = [rng.choice([1, 1, rng.randint(1, min(n, 3))]) for n in grid]
+    size = [rng.randint(1, n // d) for n, d in zip(grid, dilation, strict=True)]
+    batch, key_heads, shared = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 3])
+
+    def tokens(*shape):
+        layout = rng.choice(["contiguous", "heads first", "packed"])
+        return laid_out(normal(batch, *shape, dim, dtype=dtype), layout)
+
+    arguments = {
+        "query": tokens(*grid, key_heads * shared),
+        "key": tokens(*grid, key_heads),
+        "value": tokens(*grid, key_heads),
+        "kernel_size": size,
+        "stride": [rng.choice([1, rng.randint(1, k)]) for k in size],
+        "dilation": dilation,
+        "is_causal": [rng.random() < 0.25 for _ in grid],
+        "scale": rng.choice([None, None, None, 1.0, -0.3]),
+    }
+    if rng.random() < 0.35:
+        count = rng.choice([1, rng.randint(0, 400)])
+        arguments["additional_keys"] = tokens(count, key_heads)
+        arguments["additional_values"] = tokens(count, key_heads)
+    grads = [tokens(*grid, key_heads * shared), normal(batch, *grid, key_heads * shared)]
+    return Call(arguments, grads[: rng.randint(1, 2)])
 
 
 def random_call(seed, roomy=False, for_cuda=False):

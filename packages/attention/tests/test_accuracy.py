@@ -150,7 +150,8 @@ def test_natten_agrees(grid, options, dtype):
         function, call.grads = partial(function, backend="hopper-fna"), []
     theirs = call.results(lambda **a: function(**a, return_lse=True))
     bound = 2e-5 if dtype == torch.float32 else 2e-2
-    for backend in ("triton", "auto"):  # which is CUDA for all but the video
+    has_wgmma = dtype == torch.bfloat16 and torch.cuda.get_device_capability() == (9, 0)
+    for backend in ("triton", "auto", *["cuda.wgmma"] * has_wgmma):
         errors = {n: relative_error(x, theirs[n].double()) for n, x in call.on(backend).items()}
         assert all(error <= bound for error in errors.values()), (backend, errors)
 

@@ -117,5 +117,5 @@ def test_the_rest(make, message):
 
 def test_backends_are_listed():
     assert {backends(f"na{rank}d") for rank in (1, 2, 3)} == {
-        ("cuda.strip", "triton.halo", "torch")
+        ("cuda.strip", "cuda.wgmma", "triton.halo", "torch")
     }

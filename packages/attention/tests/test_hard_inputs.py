@@ -193,7 +193,7 @@ def test_more_than_65535_images_and_heads(backend):
 
 @pytest.mark.gpu
 @pytest.mark.large
-@each_kernel
+@each(["cuda", "cuda.wgmma", "triton"])
 def test_more_than_2_to_the_31_elements(backend):
     x = torch.randn(1, 573, 184, 320, 1, 64, device="cuda", dtype=torch.bfloat16)
     assert x.numel() > 2**31

@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from attention_checks import plain_call, random_call
-from harness import normal, run_sanitized
+from attention_checks import Call, plain_call, random_call, random_large_call
+from harness import each, normal, run_sanitized
+from rafters.attention.hopper import plans
 
 SEEDS = range(3, 12)
 # Many visits for each block: with rows fetched ahead, with late rows, and with partners.
@@ -28,6 +29,21 @@ def test_cuda_is_clean(tool):
     assert run_sanitized(tool, __file__, "cuda").count("launched") == len(SEEDS) + len(LAYERS)
 
 
+@each(["cuda.wgmma"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_large_windows_are_clean(backend, tool):
+    assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2
+
+
+def large_calls():
+    """Forwards. The last two have several jobs for each block, and draw tickets."""
+    plans._STEPS_FOR_TICKETS = 0
+    for seed in SEEDS:
+        yield Call(random_large_call(seed).arguments)
+    for dim in (64, 128):
+        yield Call(plain_call((60, 20, 21, 2, dim), 15, torch.bfloat16).arguments)
+
+
 def calls(backend):
     for seed in SEEDS:
         yield random_call(seed, for_cuda=backend == "cuda")
@@ -36,7 +52,7 @@ def calls(backend):
 
 
 if __name__ == "__main__":
-    for call in calls(sys.argv[1]):
+    for call in large_calls() if sys.argv[1] == "cuda.wgmma" else calls(sys.argv[1]):
         call.on(sys.argv[1])
         torch.cuda.synchronize()
         print("launched")

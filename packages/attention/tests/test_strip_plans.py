@@ -5,32 +5,24 @@ import random
 import pytest
 import torch
 
-from attention_checks import keys_of, meta, problems_on
+from attention_checks import chosen_on, keys_of, meta, problems_on
 from harness import A100, H100, SMALL_AMPERE, resource_usage
-from rafters.attention import dispatch
 from rafters.attention.cuda import plans
 from rafters.attention.cuda.splits import Split
 from rafters.attention.cuda.variants import longest_reach
 from rafters.attention.window import Window
-from rafters.core.backend import choose
 
 F32 = torch.float32
 
 
-def problems(q, size, gpu=H100, *, v=None, biased=False, mask=None, dilation=1):
+def launches(q, size, gpu=H100, *, biased=False, dilation=1):
     rpb = meta(q.shape[-2], *[2 * size - 1] * (q.ndim - 3), dtype=F32) if biased else None
-    return problems_on(gpu, (q, q, q if v is None else v, rpb, mask, None, None), size, dilation)
-
-
-def launches(*arguments, **options):
-    forward, backward = problems(*arguments, **options)
+    forward, backward = problems_on(gpu, (q, q, q, rpb, None, None, None), size, dilation)
     return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
 
 
-def chosen(name, *arguments, **options):
-    tables = dispatch.FORWARD, dispatch.BACKWARD
-    pairs = zip(tables, problems(*arguments, **options), strict=True)
-    return {choose(table, name, problem).name for table, problem in pairs}
+def chosen(name, q, size, gpu=H100, *, v=None, mask=None):
+    return set(chosen_on(gpu, name, (q, q, q if v is None else v, None, mask, None, None), size))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +32,8 @@ def chosen(name, *arguments, **options):
         (meta(8, 128, 128, 8, 64), 13, H100, "cuda.strip"),
         (meta(4, 256, 256, 4, 128, dtype=F32), 5, H100, "cuda.strip"),
         (meta(1, 573, 184, 320, 1, 64), 3, H100, "cuda.strip"),
-        (meta(8, 64, 64, 4, 64), 17, H100, "triton.halo"),
+        (meta(4, 8192, 8, 128), 49, H100, "cuda.strip"),
+        (meta(8, 4096, 4, 128, dtype=F32), 65, H100, "triton.halo"),
         (meta(2, 32, 14, 14, 2).movedim(1, -1), 7, H100, "triton.halo"),
         (meta(128, 56, 56, 2, 32), 7, A100, "triton.halo"),
     ],
@@ -58,9 +51,9 @@ def test_auto_takes_what_measured_faster(q, size, gpu, expected):
         (meta(1, 9, 1, 32), 3, {"v": meta(1, 9, 1, 64)}, "one head dim"),
         (meta(1, 900, 1, 32), 200, {}, "halo of this window"),
         (meta(1, 9000, 1, 32), 2048, {}, "halo of this window"),
-        (meta(1, 64, 64, 1, 128), 13, {}, "halo of this window"),
+        (meta(1, 64, 64, 1, 64, dtype=F32), 13, {}, "halo of this window"),
         (meta(1, 64, 64, 1, 64), 13, {"gpu": SMALL_AMPERE}, "halo of this window"),
-        (meta(2**14, 2**14, 1, 256)[..., :128], 3, {}, "32 bits"),
+        (meta(2**14, 2**14, 1, 256)[..., :32], 3, {}, "32 bits"),
     ],
 )
 def test_the_rest_stays_with_triton(q, size, options, reason):

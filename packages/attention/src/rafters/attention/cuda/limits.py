@@ -1,10 +1,11 @@
-"""What the strip kernels serve, and where they beat the Triton kernels."""
+"""What the strip kernels serve, and where they beat the others."""
 
 from math import prod
 
 from rafters.attention.cuda import arguments
 from rafters.attention.cuda.layout import largest_box, layout_of, least_staged, record_bytes
 from rafters.attention.cuda.variants import KERNELS, Kernel, panel_octets, variant_of
+from rafters.attention.hopper import limits as large_windows
 from rafters.attention.problem import Problem
 from rafters.core.backend import gpu
 
@@ -48,6 +49,7 @@ def _fits(problem: Problem, kernel: Kernel) -> bool:
 def is_preferred(problem: Problem) -> bool:
     """The same for a forward and its backward, which then round their logits alike."""
     box_bytes = prod(variant_of(problem, "forward").inner_box) * record_bytes(problem)
-    is_roomy = 3 * box_bytes <= gpu(problem).shared_bytes_per_block
+    yields_sooner = len(problem.windows) != 2 and large_windows.refusal(problem) is None
+    is_roomy = (6 if yields_sooner else 3) * box_bytes <= gpu(problem).shared_bytes_per_block
     is_packed = all(problem[name].is_packed for name in "qkv")
     return gpu(problem).is_hopper and is_roomy and is_packed

@@ -1,0 +1,1 @@
+"""The forward for large windows, on Hopper's tensor cores."""
