@@ -135,6 +135,17 @@ def plain_call(shape, kernel_size, dtype=torch.float32, **options):
     return Call({"query": q, "key": k, "value": v, "kernel_size": kernel_size, **options}, [grad])
 
 
+def check_huge_logits(backend, shape, kernel_size, dtype, scale):
+    """Each query picks one key. An lse that is off by its last bit would give infinite weights."""
+    call = plain_call(shape, kernel_size, dtype, scale=scale)
+    for name in ("query", "key"):
+        call.arguments[name] = ((call.arguments[name] * 40).round() * 256).to(dtype)
+    ours, exact = call.on(backend), call.results(oracle, torch.float64)
+    for name in ("out", "value"):
+        torch.testing.assert_close(ours[name], exact[name].to(dtype))
+    assert all(x.isfinite().all() for x in ours.values())
+
+
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import LAYOUTS, each_kernel, laid_out, oracle, plain_call
+from attention_checks import LAYOUTS, check_huge_logits, each_kernel, laid_out, oracle, plain_call
 from harness import DEVICE, DTYPES, each, each_family, normal, on_backend
 from rafters.attention import na1d, na2d, na3d
 
@@ -133,14 +133,7 @@ def test_nan_stays_in_its_image(backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each_family
 def test_huge_logits_keep_their_gradients(backend, dtype, scale):
-    """Each query picks one key. An lse that is off by its last bit would give infinite weights."""
-    call = plain_call((1, 20, 1, 32), 5, dtype, scale=scale)
-    for name in ("query", "key"):
-        call.arguments[name] = ((call.arguments[name] * 40).round() * 256).to(dtype)
-    ours, exact = call.on(backend), call.results(oracle, torch.float64)
-    for name in ("out", "value"):
-        assert_close(ours[name], exact[name].to(dtype))
-    assert all(x.isfinite().all() for x in ours.values())
+    check_huge_logits(backend, (1, 20, 1, 32), 5, dtype, scale)
 
 
 @pytest.mark.parametrize("scale", [0.0, -2.0, 1e-30])

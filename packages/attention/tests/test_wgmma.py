@@ -9,7 +9,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import FUNCTIONS, keys_of, laid_out, oracle, plain_call, random_large_call
+from attention_checks import (
+    FUNCTIONS,
+    check_huge_logits,
+    keys_of,
+    laid_out,
+    plain_call,
+    random_large_call,
+)
 from harness import each, normal, peak_of
 from rafters.attention import na1d, na2d
 from rafters.attention.hopper import plans, tiling
@@ -75,14 +82,8 @@ def test_logits_that_drift_along_the_keys(backend, offset, step, dim, dtype):
 @each_dim
 @pytest.mark.parametrize("scale", [1.3, 0.25])
 def test_huge_logits_keep_their_gradients(backend, scale, dim, dtype):
-    """Each query picks one key. The lse must match the logits of Triton's backward to the bit."""
-    call = plain_call((1, 500, 1, dim), 400, dtype, scale=scale)
-    for name in ("query", "key"):
-        call.arguments[name] = ((call.arguments[name] * 40).round() * 256).to(dtype)
-    ours, exact = call.on(backend), call.results(oracle, torch.float64)
-    for name in ("out", "value"):
-        assert_close(ours[name], exact[name].to(dtype))
-    assert all(x.isfinite().all() for x in ours.values())
+    """The lse must match the logits of Triton's backward to the bit."""
+    check_huge_logits(backend, (1, 500, 1, dim), 400, dtype, scale)
 
 
 @each_dim
