@@ -22,6 +22,10 @@ class Window(NamedTuple):
         """Group 0 is the longest."""
         return ceil_div(self.length - group, self.dilation)
 
+    def tiles(self, side: int) -> int:
+        """How many tiles of this side cover the longest group."""
+        return ceil_div(self.group_length(), side)
+
     def bounds(self, query: Any, group: int = 0) -> tuple[Any, Any]:
         """The half-open interval of keys that a query sees. Neither end falls as `query` grows.
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rafters.attention.cuda.layout import layout_of, least_staged, record_bytes
 from rafters.attention.cuda.variants import Triple, Variant, axes_of
 from rafters.attention.problem import Problem
+from rafters.attention.window import Window
 from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, clamp, round_up
@@ -61,7 +62,7 @@ def own_heads(problem: Problem, variant: Variant) -> int:
 
 
 def tiles_in_group(problem: Problem, variant: Variant) -> Triple:
-    return tuple(map(ceil_div, (w.group_length() for w in axes_of(problem)), variant.tile))
+    return tuple(map(Window.tiles, axes_of(problem), variant.tile))
 
 
 def candidates(problem: Problem, variant: Variant) -> Iterator[Split]:

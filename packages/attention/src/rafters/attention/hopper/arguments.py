@@ -8,7 +8,6 @@ from math import prod
 from rafters.attention.hopper.tiling import Sides, Tiling
 from rafters.attention.problem import Operand, Problem
 from rafters.attention.window import Window
-from rafters.core.integers import ceil_div
 from rafters.core.tensor_map import ROW_BYTES, TensorMap
 
 INPUTS = ("q", "k", "v", "more_k", "more_v")
@@ -50,13 +49,10 @@ def maps(problem: Problem, tiling: Tiling) -> tuple[TensorMap, ...]:
     return (*found, *found[1:])[: len(INPUTS)]
 
 
-def _tiles(problem: Problem, tiling: Tiling) -> list[int]:
-    return list(map(ceil_div, (w.group_length() for w in problem.windows), tiling.queries))
-
-
 def jobs(problem: Problem, tiling: Tiling) -> int:
     groups = prod(window.dilation for window in problem.windows)
-    return problem.batches * problem.heads * groups * prod(_tiles(problem, tiling))
+    tiles = prod(map(Window.tiles, problem.windows, tiling.queries))
+    return problem.batches * problem.heads * groups * tiles
 
 
 def pack(problem: Problem, tensors: Mapping[str, Operand | None], tiling: Tiling) -> bytes:
@@ -75,8 +71,8 @@ def pack(problem: Problem, tensors: Mapping[str, Operand | None], tiling: Tiling
         pairs = zip(grid, problem.windows, strict=False)
         return head, *_three([step * (window.dilation > 1) for step, window in pairs])
 
-    sides = zip(problem.windows, tiling.queries, tiling.keys, _tiles(problem, tiling), strict=True)
-    axes = [(w.length, w.size, w.stride, w.dilation, *rest) for w, *rest in sides]
+    sides = zip(problem.windows, tiling.queries, tiling.keys, strict=True)
+    axes = [(w.length, w.size, w.stride, w.dilation, q, k, w.tiles(q)) for w, q, k in sides]
     return _ARGUMENTS.pack(
         *(*strides("out"), *strides("lse")),
         *(offset for name in INPUTS for offset in offsets(name)),

@@ -32,8 +32,7 @@ class Tiling(NamedTuple):
 @functools.lru_cache(4096)
 def _halos(window: Window, side: int) -> dict[int, float]:
     """How many tiles of queries see how many keys."""
-    length = window.group_length()
-    tiles = ceil_div(length, side)
+    length, tiles = window.group_length(), window.tiles(side)
     samples = min(tiles, _SAMPLED_TILES)
     starts = ((2 * i + 1) * tiles // (2 * samples) * side for i in range(samples))
     sizes = Counter(len(window.halo(range(x, min(x + side, length)))) for x in starts)
@@ -92,9 +91,7 @@ def best_tiling(windows: tuple[Window, ...], widths: tuple[int, ...]) -> Tiling:
     """Tries the tiles of queries with the least work first, until none can beat the best."""
 
     def jobs(sides: Sides) -> int:
-        return prod(
-            ceil_div(w.group_length(), side) for w, side in zip(windows, sides, strict=True)
-        )
+        return prod(map(Window.tiles, windows, sides))
 
     @functools.cache
     def seen(window: Window, side: int) -> float:

@@ -57,7 +57,7 @@ def option_divisor(number: int) -> Divisor:
 
 
 def places(window: Window, tile: int) -> int:
-    return window.dilation * ceil_div(window.group_length(), tile)
+    return window.dilation * window.tiles(tile)
 
 
 def axis(window: Window, tile: int) -> Axis:
