@@ -188,6 +188,16 @@ def laid_out(x, layout):
 LAYOUTS = ("contiguous", "heads first", "channels first", "packed", "misaligned")
 
 
+def random_options(rng, size, dilation, causal_share):
+    return {
+        "kernel_size": size,
+        "stride": [rng.choice([1, rng.randint(1, k)]) for k in size],
+        "dilation": dilation,
+        "is_causal": [rng.random() < causal_share for _ in size],
+        "scale": rng.choice([None, None, None, 1.0, -0.3]),
+    }
+
+
 def random_large_call(seed):
     """Any mix of the options that `cuda.wgmma` serves."""
     rng, rank = random.Random(seed), 1 + seed % 3
@@ -206,11 +216,7 @@ def random_large_call(seed):
         "query": tokens(*grid, key_heads * shared),
         "key": tokens(*grid, key_heads),
         "value": tokens(*grid, key_heads),
-        "kernel_size": size,
-        "stride": [rng.choice([1, rng.randint(1, k)]) for k in size],
-        "dilation": dilation,
-        "is_causal": [rng.random() < 0.25 for _ in grid],
-        "scale": rng.choice([None, None, None, 1.0, -0.3]),
+        **random_options(rng, size, dilation, causal_share=0.25),
     }
     if rng.random() < 0.35:
         count = rng.choice([1, rng.randint(0, 400)])
@@ -255,11 +261,7 @@ def random_call(seed, roomy=False, for_cuda=False):
         "query": tokens(*grid, heads, dim),
         "key": tokens(*grid, key_heads, dim),
         "value": tokens(*grid, key_heads, value_dim),
-        "kernel_size": size,
-        "stride": [rng.choice([1, rng.randint(1, k)]) for k in size],
-        "dilation": dilation,
-        "is_causal": [rng.random() < 0.3 for _ in grid],
-        "scale": rng.choice([None, None, None, 1.0, -0.3]),
+        **random_options(rng, size, dilation, causal_share=0.3),
     }
     if rng.random() < 0.4:
         table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
