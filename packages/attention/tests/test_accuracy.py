@@ -45,7 +45,7 @@ def test_each_tile_of_plain_layers(grid, window, dim, dtype):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_shared_gradients_from_several_parts(backend, monkeypatch):
     """Small inputs afford only one partial sum, so more are allowed here."""
-    monkeypatch.setattr("rafters.attention.triton.plans._SCRATCH_SHARE", 10.0)
+    monkeypatch.setattr("rafters.attention.triton.launcher._SCRATCH_SHARE", 10.0)
     call = plain_call((3, 35, 1, 17), 6)
     call.arguments |= {
         "rpb": normal(1, 11),

@@ -1,5 +1,6 @@
 """Neighborhood attention in one, two and three dimensions, fused, forward and backward."""
 
+from rafters.attention import compat  # importing it registers the unfused operators
 from rafters.attention.merge import merge_attentions
 from rafters.attention.modules import (
     NeighborhoodAttention1D,
@@ -12,6 +13,7 @@ __all__ = [
     "NeighborhoodAttention1D",
     "NeighborhoodAttention2D",
     "NeighborhoodAttention3D",
+    "compat",
     "merge_attentions",
     "na1d",
     "na2d",

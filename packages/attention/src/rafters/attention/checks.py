@@ -41,26 +41,43 @@ def checked_window(rank: int, size: Any, stride: Any, dilation: Any, causal: Any
     return (*options.values(), per_axis("is_causal", causal, rank, bool))
 
 
-def check_forward(rank: int, *arguments: Any) -> Options:
-    q, k, v, rpb, mask, more_k, more_v, *window, scale, heads_first = arguments
-    _check_tokens(rank, q, k, v)
-    size, stride, dilation, causal = checked_window(rank, *window)
-    for axis in range(rank):
-        if (needed := size[axis] * dilation[axis]) > (length := q.shape[1 + axis]):
+def check_fit(grid: Sequence[int], size: Sequence[int], dilation: Sequence[int]) -> None:
+    for axis, length in enumerate(grid):
+        if (needed := size[axis] * dilation[axis]) > length:
             raise ValueError(
                 f"the window does not fit on axis {axis}: kernel_size {size[axis]} x dilation "
                 f"{dilation[axis]} needs {needed} tokens, and the grid has {length}. "
                 "Use a smaller window, or pad the grid"
             )
+
+
+def check_bias(rpb: Any, heads: int, size: Sequence[int], q: torch.Tensor) -> None:
     if rpb is not None:
         check_tensor("rpb", rpb)
-        table = (q.shape[-2], *[2 * side - 1 for side in size])
-        _check_like("rpb", rpb, table, "[heads, 2 * kernel_size - 1 on each axis]", q)
+        table = (heads, *[2 * side - 1 for side in size])
+        check_like("rpb", rpb, table, "[heads, 2 * kernel_size - 1 on each axis]", q)
+
+
+def check_heads_first(name: str, x: Any, rank: int, call: str) -> None:
+    check_tensor(name, x)
+    if x.ndim != rank + 3:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; {call} takes {rank + 3} axes: "
+            f"[batch, heads, {rank} of the grid, dim]"
+        )
+
+
+def check_forward(rank: int, *arguments: Any) -> Options:
+    q, k, v, rpb, mask, more_k, more_v, *window, scale, heads_first = arguments
+    _check_tokens(rank, q, k, v)
+    size, stride, dilation, causal = checked_window(rank, *window)
+    check_fit(q.shape[1:-2], size, dilation)
+    check_bias(rpb, q.shape[-2], size, q)
     if mask is not None:
         if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
             got = mask.dtype if isinstance(mask, torch.Tensor) else type(mask).__name__
             raise TypeError(f"key_mask must be a torch.bool tensor, got {got}")
-        _check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
+        check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
     _check_additional(k, v, more_k, more_v)
     scale = None if scale is None else checked_finite("scale", scale)
     return size, stride, dilation, causal, scale, heads_first
@@ -72,11 +89,11 @@ def check_backward(rank: int, *arguments: Any) -> Options:
     checked = check_forward(rank, *tensors, *window, False)[:-1]
     q, _, v, rpb = tensors[:4]
     for name, x in (("out", out), ("grad", grad)):
-        _check_dtype(name, x, q.dtype)
-        _check_like(name, x, (*q.shape[:-1], v.shape[-1]), "that of the output", q)
+        check_same_dtype(name, x, q.dtype)
+        check_like(name, x, (*q.shape[:-1], v.shape[-1]), "that of the output", q)
     for name, x in (("lse", lse), ("grad_lse", lse if grad_lse is None else grad_lse)):
-        _check_dtype(name, x, torch.promote_types(q.dtype, torch.float32))
-        _check_like(name, x, q.shape[:-1], "[batch, *grid, heads]", q)
+        check_same_dtype(name, x, torch.promote_types(q.dtype, torch.float32))
+        check_like(name, x, q.shape[:-1], "[batch, *grid, heads]", q)
     if needs_drpb and rpb is None:
         raise ValueError("needs_drpb=True, and there is no rpb")
     return (*checked, per_axis("heads_first", heads_first, 3, bool), needs_drpb)
@@ -85,7 +102,7 @@ def check_backward(rank: int, *arguments: Any) -> Options:
 def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
     for name, x in (("query", q), ("key", k), ("value", v)):
         check_tensor(name, x)
-        _check_dtype(name, x, q.dtype)
+        check_same_dtype(name, x, q.dtype)
         if x.ndim != rank + 3:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; na{rank}d takes {rank + 3} axes: "
@@ -94,8 +111,8 @@ def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
         if not 1 <= x.shape[-1] <= MAX_DIM:
             raise ValueError(f"{name} has a head dim of {x.shape[-1]}; use 1 to {MAX_DIM}")
     heads, key_heads = q.shape[-2], k.shape[-2]
-    _check_like("key", k, (*q.shape[:-2], key_heads, q.shape[-1]), "query's but for the heads", q)
-    _check_like("value", v, (*k.shape[:-1], v.shape[-1]), "key's but for the head dim", q)
+    check_like("key", k, (*q.shape[:-2], key_heads, q.shape[-1]), "query's but for the heads", q)
+    check_like("value", v, (*k.shape[:-1], v.shape[-1]), "key's but for the head dim", q)
     if heads != key_heads and (key_heads == 0 or heads % key_heads):
         raise ValueError(
             f"query has {heads} heads and key has {key_heads} (axis {rank + 1}); "
@@ -111,22 +128,27 @@ def _check_additional(k: Any, v: Any, more_k: Any, more_v: Any) -> None:
         return
     for name, x, like in (("additional_keys", more_k, k), ("additional_values", more_v, v)):
         check_tensor(name, x)
-        _check_dtype(name, x, k.dtype)
+        check_same_dtype(name, x, k.dtype)
         count = more_k.shape[1] if more_k.ndim > 1 else 1
         shape = (k.shape[0], count, *like.shape[-2:])
-        _check_like(name, x, shape, "[batch, tokens, key heads, dim]", k)
+        check_like(name, x, shape, "[batch, tokens, key heads, dim]", k)
 
 
-def _check_dtype(name: str, x: torch.Tensor, dtype: torch.dtype) -> None:
+def check_same_dtype(name: str, x: torch.Tensor, dtype: torch.dtype, anchor: str = "query") -> None:
     if x.dtype != dtype:
-        raise TypeError(f"{name} is {x.dtype}; with this query it must be {dtype}")
+        raise TypeError(f"{name} is {x.dtype}; with this {anchor} it must be {dtype}")
 
 
-def _check_like(
-    name: str, x: torch.Tensor, shape: Sequence[int], meaning: str, query: torch.Tensor
+def check_like(
+    name: str,
+    x: torch.Tensor,
+    shape: Sequence[int],
+    meaning: str,
+    first: torch.Tensor,
+    anchor: str = "query",
 ) -> None:
-    if x.device != query.device:
-        raise ValueError(f"{name} is on {x.device} and query is on {query.device}")
+    if x.device != first.device:
+        raise ValueError(f"{name} is on {x.device} and {anchor} is on {first.device}")
     if x.ndim != len(shape):
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be {meaning}: {tuple(shape)}")
     for axis in range(x.ndim):

@@ -71,11 +71,13 @@ class _NeighborhoodAttention(nn.Module):
                 f"[batch, {self.rank} of the grid, {self.embed_dim} channels]"
             )
         q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
+        result: Tensor = self.proj_drop(self.proj(self._attend(q, k, v, key_mask).flatten(-2)))
+        return result
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         window = (self.kernel_size, self.stride, self.dilation, self.is_causal)
         tensors = (q, k, v, self.rpb, key_mask, None, None)
-        out, _ = attend(self.rank, tensors, window, self.scale, self.backend)
-        result: Tensor = self.proj_drop(self.proj(out.flatten(-2)))
-        return result
+        return attend(self.rank, tensors, window, self.scale, self.backend)[0]
 
     def extra_repr(self) -> str:
         names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal")

@@ -116,9 +116,12 @@ def attend(
     heads_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and the lse. `heads_first` is the output's order in memory."""
-    window = tuple([tuple(x) if isinstance(x, list) else x for x in window])
-    options = (*window, scale, heads_first)
+    options = (*hashable(window), scale, heads_first)
     return FORWARD[rank].call(_autocast(*tensors), options, backend)  # type: ignore[no-any-return]
+
+
+def hashable(window: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([tuple(x) if isinstance(x, list) else x for x in window])
 
 
 def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *more: Any) -> tuple[Any, ...]:

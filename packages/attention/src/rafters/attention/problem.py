@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -23,6 +23,10 @@ class Operand:
     strides: tuple[int, ...]
     dtype: torch.dtype
     aligned: bool = True  # to 16 bytes
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> Self:
+        return cls(x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0)
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -74,7 +78,7 @@ class Problem:
 
     @property
     def batches(self) -> int:
-        return self["q"].shape[0]
+        return self["k"].shape[0]
 
     @property
     def heads(self) -> int:
@@ -86,7 +90,7 @@ class Problem:
 
     @property
     def dim(self) -> int:
-        return self["q"].shape[-1]
+        return self["k"].shape[-1]
 
     @property
     def value_dim(self) -> int:
@@ -122,8 +126,7 @@ def scale_of(query: torch.Tensor, scale: float | None) -> float:
 def describe(names: Sequence[str], *arguments: Any) -> Problem:
     """From the checked arguments of the forward or the backward."""
     operands = {
-        name: x if x is None else Operand(x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0)
-        for name, x in zip(names, arguments, strict=False)
+        name: x if x is None else Operand.of(x) for name, x in zip(names, arguments, strict=False)
     }
     query, options = arguments[0], arguments[len(names) :]
     return Problem(

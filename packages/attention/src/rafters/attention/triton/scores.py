@@ -24,9 +24,11 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.tensor:
-    """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first. INVERSE takes
-    them in the order that gives the bits of the transposed product."""
+def product(
+    a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False, LONG: tl.constexpr = 128
+) -> tl.tensor:
+    """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first, and a fourth for
+    sums of over LONG terms. INVERSE takes the order that gives the transposed product's bits."""
     if b.dtype == tl.float32:
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
@@ -37,7 +39,7 @@ def product(a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False) -> tl.ten
             result = tl.dot(a_low, b_high, input_precision="tf32")
             result = tl.dot(a_high, b_low, result, input_precision="tf32")
         small, result = result, tl.dot(a_high, b_high, result, input_precision="tf32")
-        if a.shape[1] > 128:
+        if a.shape[1] > LONG:
             # Truncation shrinks a long sum. Run again from minus the result, and it errs as much
             # in the other direction: what is left over is twice the error.
             result += 0.5 * tl.dot(a_high, b_high, small - result, input_precision="tf32")

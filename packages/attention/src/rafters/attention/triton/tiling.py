@@ -91,10 +91,18 @@ def has_small_window(problem: Problem) -> bool:
 def choose(problem: Problem, kernel: str) -> Tiling:
     """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
     sizes = _sizes(problem, kernel)
-    if kernel == "dmore":  # a row of keys meets all queries
-        squarest = min(_shapes(sizes.other, len(problem.windows)), key=sum)
-        return Tiling((sizes.own,), squarest, sizes.warps, sizes.stages)
-    return Tiling(*_best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
+    if kernel == "dmore":
+        return against_all_queries(sizes, len(problem.windows))
+    return Tiling(*best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
+
+
+def against_all_queries(sizes: Sizes, rank: int) -> Tiling:
+    """A program owns a row of additional keys."""
+    return Tiling((sizes.own,), squarest(sizes.other, rank), sizes.warps, sizes.stages)
+
+
+def squarest(tokens: int, rank: int) -> Shape:
+    return min(_shapes(tokens, rank), key=sum)
 
 
 def _sizes(problem: Problem, kernel: str) -> Sizes:
@@ -124,7 +132,7 @@ def _is_regular(problem: Problem, widths: list[int]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _best_shapes(windows: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
+def best_shapes(windows: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
     """A shape is compiled in, so a grid gets the best of those that suit three typical grids."""
     sizes = [w.size for w in windows]
     long = [2 * size + 256 for size in sizes]

@@ -1,0 +1,1 @@
+"""Neighborhood attention in two steps, with its scores in memory between them."""
