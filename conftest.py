@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = "needs an NVIDIA GPU"
-LARGE_BYTES = 40 << 30
+LARGE_BYTES, SMALL_TESTS_BYTES = 40 << 30, 16 << 30
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -25,21 +25,33 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption(
+        "--as-gpu", choices=["sm_80", "sm_86"], help="on Hopper, run an older GPU's kernels"
+    )
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: this machine has no usable NVIDIA GPU")
+    if arch := config.getoption("--as-gpu"):
+        import harness
+        import older_gpu
+
+        if not harness.is_hopper():
+            raise pytest.UsageError("--as-gpu needs a Hopper GPU")
+        older_gpu.pretend({"sm_80": harness.A100, "sm_86": harness.SMALL_AMPERE}[arch])
 
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
-    for item in items:
+    for i, item in enumerate(items):
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
         elif item.get_closest_marker("large"):
-            item.add_marker(pytest.mark.xdist_group("large"))  # one at a time
-            if torch.cuda.get_device_properties().total_memory < LARGE_BYTES:
+            memory = torch.cuda.get_device_properties().total_memory
+            at_once = max(1, (memory - SMALL_TESTS_BYTES) // LARGE_BYTES)
+            item.add_marker(pytest.mark.xdist_group(f"large{i % at_once}"))
+            if memory < LARGE_BYTES:
                 item.add_marker(pytest.mark.skip(reason="needs 40 GiB of GPU memory"))
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from rafters.bench.accuracy import relative_error, tolerance
+from rafters.core import device
 from rafters.core.device import Gpu
 
 ROOT = Path(__file__).parents[2]
@@ -24,12 +25,16 @@ A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167
 SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_per_sm=102400)
 
 
+def is_hopper():
+    gpu = device.gpu_of(torch.empty(0, device=DEVICE).device)
+    return gpu is not None and gpu.is_hopper
+
+
 def on_backend(name, *more):
     """A test parameter that skips where the backend cannot run."""
     marks = [pytest.mark.gpu] if name.startswith("cuda") else []
     if name in ("cuda.cluster", "cuda.wgmma", "cuda.double") and DEVICE == "cuda":
-        is_hopper = torch.cuda.get_device_capability() == (9, 0)
-        marks.append(pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU"))
+        marks.append(pytest.mark.skipif(not is_hopper(), reason="needs a Hopper GPU"))
     return pytest.param(name, *more, marks=marks)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_checks import ON_GPU, oracle, plain_call, random_call
-from harness import DEVICE, DTYPES, each_family, normal
+from harness import DEVICE, DTYPES, each_family, is_hopper, normal
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
 
@@ -145,12 +145,12 @@ def test_natten_agrees(grid, options, dtype):
     function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
     torch.use_deterministic_algorithms(False)  # `poisoned` set it, and hopper-fna refuses it
-    if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
+    if len(grid) != 2 and is_hopper():
         # A build of NATTEN that is cut down to save hours has only this forward.
         function, call.grads = partial(function, backend="hopper-fna"), []
     theirs = call.results(lambda **a: function(**a, return_lse=True))
     bound = 2e-5 if dtype == torch.float32 else 2e-2
-    has_wgmma = dtype == torch.bfloat16 and torch.cuda.get_device_capability() == (9, 0)
+    has_wgmma = dtype == torch.bfloat16 and is_hopper()
     for backend in ("triton", "auto", *["cuda.wgmma"] * has_wgmma):
         errors = {n: relative_error(x, theirs[n].double()) for n, x in call.on(backend).items()}
         assert all(error <= bound for error in errors.values()), (backend, errors)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 from attention_checks import meta, problems_on
 from harness import A100, H100, disassembly, run_python, unset_uniform_registers
 from rafters.attention.triton import plans
+from rafters.attention.unfused import registration as unfused
+from rafters.attention.unfused.triton import plans as unfused_plans
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHARED_BYTES = {H100: 227 << 10, A100: 99 << 10}  # the second is sm_86's, the least from sm_80
@@ -53,6 +56,19 @@ def test_fifty_grids_compile_at_most_four_variants(
     assert max(map(len, variants.values())) <= 4
 
 
+def unfused_launches(gpu, q, window):
+    """Those of the two backwards, which between them run every kernel."""
+    more, table = meta(*q.shape[:2], 5, q.shape[-1], dtype=q.dtype), [2 * window - 1] * (q.ndim - 3)
+    scores = meta(*q.shape[:-1], window ** len(table) + 5, dtype=q.dtype)
+    rpb, options = meta(q.shape[1], *table, dtype=F32), (window, 1, False)
+    for operator, tensors, rest, plan in (
+        (unfused.QK_BACKWARD, (q, q, rpb, more, scores), (True,), unfused_plans.qk_backward),
+        (unfused.AV_BACKWARD, (scores, q, more, q), (), unfused_plans.av_backward),
+    ):
+        _, problem = operator[len(table)].select(tensors, (*options, *rest), "torch")
+        yield from (step.launch for step in plan(replace(problem, gpu=gpu)).steps)
+
+
 def compile_all(gpu):
     """Prints each kernel's name once it has passed. Triton must not be interpreting."""
     channels_first = meta(1, 128, 26, 13, 1).movedim(1, -1)
@@ -63,6 +79,8 @@ def compile_all(gpu):
         launches(gpu, meta(2, 20, 20, 2, 256), 7),
         launches(gpu, meta(2, 20, 20, 2, 128, dtype=F32), 5),
         launches(gpu, meta(1, 26, 13, 1, 128), 7, k=channels_first, v=meta(1, 26, 13, 1, 32)),
+        unfused_launches(gpu, meta(2, 2, 56, 56, 32), 7),
+        unfused_launches(gpu, meta(2, 2, 100, 256, dtype=F32), 5),
     ):
         for launch in group:
             assert launch.compiled().metadata.shared <= SHARED_BYTES[gpu]
@@ -74,7 +92,8 @@ def compile_all(gpu):
 def test_every_kernel_compiles(gpu):
     compiled = set(run_python(__file__, gpu, TRITON_INTERPRET=None).split())
     kernels = ("forward", "dq", "dkdv", "drpb", "dmore")
-    assert compiled == {"add_parts", *(f"attention_{name}" for name in kernels)}
+    steps = {f"unfused_{name}" for name in ("scores", "gather", "spread", "drpb", "dmore")}
+    assert compiled == {"add_parts", *(f"attention_{name}" for name in kernels), *steps}
 
 
 def test_an_unset_register_is_found():

@@ -66,7 +66,7 @@ CASES = [
     (
         {"key_mask": tokens(2, 6, 8)},
         TypeError,
-        "key_mask must be a torch.bool tensor, got torch.float32",
+        "key_mask must be bool, got torch.float32",
     ),
     ({"key_mask": tokens(2, 48) > 0}, ValueError, "key_mask has shape (2, 48)"),
     ({"additional_keys": MORE}, ValueError, "additional_values is None"),

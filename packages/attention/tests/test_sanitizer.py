@@ -8,6 +8,7 @@ import torch
 from attention_checks import Call, plain_call, random_call, random_large_call
 from harness import each, normal, run_sanitized
 from rafters.attention.hopper import plans
+from unfused_checks import on, random_step
 
 SEEDS = range(3, 12)
 # Many visits for each block: with rows fetched ahead, with late rows, and with partners.
@@ -21,6 +22,11 @@ LAYERS = [
 @pytest.mark.gpu
 def test_triton_is_clean():
     assert run_sanitized("memcheck", __file__, "triton").count("launched") == len(SEEDS)
+
+
+@pytest.mark.gpu
+def test_the_unfused_steps_are_clean():
+    assert run_sanitized("memcheck", __file__, "unfused").count("launched") == len(SEEDS)
 
 
 @pytest.mark.gpu
@@ -51,8 +57,14 @@ def calls(backend):
         yield plain_call(shape, size, dtype, rpb=normal(shape[-2], 2 * size - 1, 2 * size - 1))
 
 
+def launch_all(backend):
+    if backend == "unfused":
+        return (on("triton", *random_step(seed)) for seed in SEEDS)
+    chosen = large_calls() if backend == "cuda.wgmma" else calls(backend)
+    return (call.on(backend) for call in chosen)
+
+
 if __name__ == "__main__":
-    for call in large_calls() if sys.argv[1] == "cuda.wgmma" else calls(sys.argv[1]):
-        call.on(sys.argv[1])
+    for _ in launch_all(sys.argv[1]):
         torch.cuda.synchronize()
         print("launched")

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import oracle, plain_call, random_call
-from harness import each_dtype, normal
+from harness import each_dtype, is_hopper, normal
 from rafters.attention.cuda import cost, splits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
@@ -75,7 +75,7 @@ def test_an_online_softmax_of_huge_logits(dtype, scale):
     ids=str,
 )
 def test_the_widest_windows(shape, size):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper():
         pytest.skip("needs Hopper's shared memory")
     rpb = normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))
     plain_call(shape, size, torch.bfloat16).check("cuda")

@@ -8,7 +8,7 @@ import torch
 from attention_checks import FUNCTIONS, ON_GPU, oracle
 from harness import DTYPES, assert_accurate, assert_same_bits, each, normal
 from rafters.attention import compat
-from unfused_checks import check, random_step, results
+from unfused_checks import check, on, random_step, results
 
 each_backend = each(["triton", "torch"])
 
@@ -95,6 +95,19 @@ def test_second_derivatives():
     assert torch.autograd.gradgradcheck(
         chain, [normal(*s).double().requires_grad_() for s in shapes]
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("step", ["qk", "av"])
+def test_gradients_in_one_head_of_more_than_2_to_the_31_elements(step):
+    length, names = 2**25 + 99, ("query", "key") if step == "qk" else ("attn", "value")
+    *tensors, grad = (torch.randn(1, 1, length, 64, device="cuda", dtype=torch.half) for _ in "abc")
+    found = on("triton", step, {**dict(zip(names, tensors, strict=True)), "kernel_size": 64}, grad)
+    tail = {name: x[:, :, -300:] for name, x in zip(names, tensors, strict=True)}
+    expected = on("torch", step, {**tail, "kernel_size": 64}, grad[:, :, -300:])
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours[:, :, -150:], theirs[:, :, -150:], atol=0.02, rtol=0.01)
 
 
 X = torch.zeros(1, 2, 6, 7, 8)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hadamard_checks import random_signs
-from harness import normal, run_sanitized
+from harness import is_hopper, normal, run_sanitized
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 BF16 = torch.bfloat16
@@ -61,7 +61,7 @@ def wide(backend):
     ],
 )
 def test_sanitizer_is_clean(tool, calls, backend):
-    if backend == "cuda.cluster" and torch.cuda.get_device_capability() != (9, 0):
+    if backend == "cuda.cluster" and not is_hopper():
         pytest.skip("needs a Hopper GPU")
     assert "launched" in run_sanitized(tool, __file__, calls, backend)
 

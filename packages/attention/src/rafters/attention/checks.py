@@ -74,9 +74,7 @@ def check_forward(rank: int, *arguments: Any) -> Options:
     check_fit(q.shape[1:-2], size, dilation)
     check_bias(rpb, q.shape[-2], size, q)
     if mask is not None:
-        if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
-            got = mask.dtype if isinstance(mask, torch.Tensor) else type(mask).__name__
-            raise TypeError(f"key_mask must be a torch.bool tensor, got {got}")
+        check_tensor("key_mask", mask, (torch.bool,))
         check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
     _check_additional(k, v, more_k, more_v)
     scale = None if scale is None else checked_finite("scale", scale)

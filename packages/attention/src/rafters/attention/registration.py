@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rafters.attention import checks, dispatch, reference
 from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_strides, describe
+from rafters.core.axes import Axes
 from rafters.core.backend import family_of
 from rafters.core.operator import Operator
 
@@ -30,6 +31,14 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     ] + [
         x.new_empty(x.shape) for x in (rpb if needs_drpb else None, more_k, more_v) if x is not None
     ]
+
+
+def _axes(q: Tensor, *_: Any) -> Axes:
+    """The grid stays whole: a shard would need its neighbours' borders."""
+    grid = [None] * (q.ndim - 3)
+    tokens, more = ["batch", *grid, "heads", None], ["batch", None, "heads", None]
+    inputs = [tokens, tokens, tokens, ["heads", *grid], ["batch", *grid], more, more]
+    return Axes(inputs, [tokens, tokens[:-1]])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -77,6 +86,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         describe=partial(describe, FORWARD_INPUTS),
         fake=_fake_forward,
         reference=reference.forward,
+        axes=_axes,
         setup_context=_save,
         backward=partial(_backward, gradient),
     )

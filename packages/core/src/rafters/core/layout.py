@@ -41,7 +41,7 @@ class Rows:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(prod([max(n, 1) for n in shape[axis + 1 :]]) for axis in range(len(shape)))
 
 
 def without(values: Sequence[int], axis: int) -> tuple[int, ...]:

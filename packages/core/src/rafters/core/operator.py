@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 import rafters
+from rafters.core.axes import Axes
 from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
 from rafters.core.out import writing_out
 from rafters.core.plan_cache import Options, PlanCache, Tensors
@@ -31,6 +32,7 @@ class Operator(Generic[P]):
     - `describe` returns the problem that `table` is asked about.
     - `fake` returns empty results.
     - `reference` returns the results, in plain differentiable PyTorch.
+    - `axes` says how a call on DTensors can be split. A backward needs none: it sees local tensors.
 
     `setup_context` and `backward` are those of `torch.library.register_autograd`. An operator
     without them is differentiated through `reference`: that is how second derivatives work.
@@ -51,6 +53,7 @@ class Operator(Generic[P]):
         describe: Callable[..., P],
         fake: Callable[..., Any],
         reference: Callable[..., Any],
+        axes: Callable[..., Axes] | None = None,
         setup_context: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         differentiable: bool = True,
@@ -59,8 +62,9 @@ class Operator(Generic[P]):
     ) -> None:
         self.table, self._in_place = table, in_place
         self._check, self._describe, self._reference = check, describe, reference
+        self._fake, self._axes = fake, axes
         self._direct_plans, self._dispatched_plans = new_cache(), new_cache()
-        self._tensor_names = re.findall(r"Tensor\S* (\w+)", schema.partition("->")[0])
+        self._tensor_names = tensor_names(schema)
         self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
 
         _library.define(name + schema)
@@ -146,6 +150,16 @@ class Operator(Generic[P]):
 
     def _dispatch(self, tensors: Tensors, options: Options, backend: str) -> Any:
         options = self._checked(tensors, options, backend)
+        if self._axes is not None and any(map(_is_distributed, tensors)):
+            from rafters.core.distributed import call_sharded
+
+            return call_sharded(
+                lambda *local: self.call(local, options, backend),
+                lambda *whole: self._fake(*whole, *options),
+                self._tensor_names,
+                tensors,
+                self._axes(*tensors, *options),
+            )
         if not is_transformed():
             return self.op(*tensors, *options, backend)
         # A registered operator would drop a tangent, so only plain PyTorch serves transforms.
@@ -155,6 +169,10 @@ class Operator(Generic[P]):
                 "differentiation. backend='auto' can"
             )
         return self._reference(*tensors, *options)
+
+
+def tensor_names(schema: str) -> list[str]:
+    return re.findall(r"Tensor\S* (\w+)", schema.partition("->")[0])
 
 
 def _is_plain(x: torch.Tensor | None) -> bool:
@@ -167,6 +185,11 @@ def _is_plain(x: torch.Tensor | None) -> bool:
         return x.data_ptr() != 0  # not empty, meta, or autograd's lazy zeros
     except RuntimeError:  # sparse or batched
         return False
+
+
+def _is_distributed(x: torch.Tensor | None) -> bool:
+    """Whether it is a DTensor, told without the import."""
+    return hasattr(x, "device_mesh")
 
 
 def _autograd_function(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rafters.core.axes import Axes, all_but, batch_labels
 from rafters.core.backend import AUTO
 from rafters.core.operator import Operator
 from rafters.selection import checks, dispatch, problem, reference
@@ -112,6 +113,19 @@ def _fake_indices(scores: Tensor, *rest: Any) -> Tensor:
     return scores.new_empty((*problem.batch_shape(scores, dim), k), dtype=torch.int32)
 
 
+def _topk_axes(x: Tensor, k: int, dim: int, *_: Any) -> Axes:
+    rows = all_but(dim, x.ndim)
+    return Axes([rows], [rows, rows])
+
+
+def _indices_axes(scores: Tensor, starts: Any, ends: Any, table: Any, *rest: Any) -> Axes:
+    *out, _, dim, _, _, _ = rest
+    bounds = [batch_labels(0 if x is None else x.ndim) for x in (starts, ends)]
+    pages = [*batch_labels(0 if table is None else table.ndim - 1), None]
+    result = [*batch_labels(scores.ndim - 1), None]
+    return Axes([all_but(dim, scores.ndim), *bounds, pages, *[result for _ in out]], [result])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(output[1])
     ctx.set_materialize_grads(False)
@@ -132,6 +146,7 @@ TOPK = Operator(
     describe=problem.describe_topk,
     fake=_fake_topk,
     reference=reference.topk,
+    axes=_topk_axes,
     setup_context=_save,
     backward=_backward,
 )
@@ -147,6 +162,7 @@ TOPK_INDICES = Operator(
     describe=problem.describe_indices,
     fake=_fake_indices,
     reference=reference.topk_indices,
+    axes=_indices_axes,
     differentiable=False,
 )
 TOPK_INDICES_OUT = Operator(
@@ -157,4 +173,5 @@ TOPK_INDICES_OUT = Operator(
     describe=problem.describe_indices_out,
     fake=lambda *_: None,
     reference=reference.topk_indices_out,
+    axes=_indices_axes,
 )

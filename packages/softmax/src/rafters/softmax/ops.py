@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rafters.core.axes import Axes, all_but
 from rafters.core.backend import AUTO, family_of
 from rafters.core.checks import check_dtype, check_tensor, checked_axis, checked_finite
 from rafters.core.operator import Operator
@@ -80,6 +81,11 @@ def _fake(first: torch.Tensor, *rest: Any) -> torch.Tensor:
     return first.new_empty(first.shape, dtype=rest[-1])
 
 
+def _axes(x: torch.Tensor, dim: int, *_: Any) -> Axes:
+    rows = all_but(dim, x.ndim)
+    return Axes([rows], [rows])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, dim, scale, _, backend = inputs
     ctx.save_for_backward(output)
@@ -111,6 +117,7 @@ def _register(name: str, *, log: bool) -> tuple[Operator[Problem], Operator[Prob
         describe=lambda x, *options: describe((x,), *options, log=log),
         fake=_fake,
         reference=partial(reference.forward, log=log),
+        axes=_axes,
         setup_context=_save,
         backward=backward,
     )

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rafters.attention.unfused import checks, dispatch, problem, reference
+from rafters.core.axes import Axes
 from rafters.core.backend import family_of
 from rafters.core.operator import Operator
 
@@ -16,6 +17,12 @@ _WINDOW = "SymInt[] kernel_size, SymInt[] dilation, bool[] is_causal"
 
 def _empty_like_each(*tensors: Tensor | None) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in tensors if x is not None]
+
+
+def _axes(rank: int, *_: Any, has_bias: bool) -> Axes:
+    grid = [None] * rank
+    tokens, bias = ["batch", "heads", *grid, None], [["heads", *grid]] if has_bias else []
+    return Axes([tokens, tokens, *bias, ["batch", "heads", None, None]], [tokens])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -68,6 +75,7 @@ def _register_qk(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         problem.QK_INPUTS,
         checks.check_qk,
         fake=lambda q, k, rpb, more, size, *_: q.new_empty(reference.scores_shape(k, more, size)),
+        axes=partial(_axes, rank, has_bias=True),
         setup_context=_save,
         backward=partial(_qk_backward, gradient),
     )
@@ -90,6 +98,7 @@ def _register_av(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         problem.AV_INPUTS,
         checks.check_av,
         fake=lambda attn, v, *_: v.new_empty(v.shape),
+        axes=partial(_axes, rank, has_bias=False),
         setup_context=_save,
         backward=partial(_av_backward, gradient),
     )

@@ -1,13 +1,15 @@
 """The public functions, their registration with PyTorch, and their derivatives."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rafters.core.axes import Axes, Labels, all_but
 from rafters.core.backend import AUTO, family_of
-from rafters.core.operator import Operator
+from rafters.core.operator import Operator, tensor_names
 from rafters.core.out import check_no_gradient
 from rafters.linalg.hadamard import checks, dispatch, reference
 from rafters.linalg.hadamard.problem import Problem, describe
@@ -142,6 +144,12 @@ def _fake_quantize(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(groups, dtype=torch.float32)
 
 
+def _axes(names: list[str], x: Tensor, *_: Any) -> Axes:
+    rows = all_but(x.ndim - 1, x.ndim)
+    labels: dict[str, Labels] = {"x": rows, "signs": [None], "base": [None, None], "out": rows}
+    return Axes([labels[name] for name in names], [rows, rows])
+
+
 def _save_transform(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.scale, ctx.family = inputs[1], family_of(inputs[2])
 
@@ -169,6 +177,7 @@ def _operator(name: str, schema: str, call: Callable[..., Call], **rest: Any) ->
         table=dispatch.TABLE,
         describe=lambda *arguments: describe(call(*arguments)),
         reference=lambda *arguments: reference.results(call(*arguments)),
+        axes=partial(_axes, tensor_names(schema)),
         **rest,
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rafters.core.autocast import cast_down
+from rafters.core.axes import Axes, batch_labels
 from rafters.core.backend import AUTO, family_of
 from rafters.core.operator import Operator
 from rafters.core.out import check_no_gradient
@@ -35,6 +36,14 @@ def matmul(
     check_no_gradient("out= records none", a=a, b=b, out=out)
     MATMUL_OUT.call((a, b, out), (precision,), backend)
     return out
+
+
+def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
+    rows, columns = ["rows"][: a.ndim - 1], ["columns"][: b.ndim - 1]
+    of_a = [*batch_labels(a.ndim - 2), *rows, "depth"]
+    of_b = [*batch_labels(b.ndim - 2), "depth", *columns]
+    result = [*batch_labels(max(a.ndim, b.ndim) - 2), *rows, *columns]
+    return Axes([of_a, of_b, *[result for _ in rest[:-1]]], [result])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -90,6 +99,7 @@ MATMUL = Operator(
     describe=lambda a, b, precision: describe(a, b, None, precision),
     fake=lambda a, b, _: a.new_empty(checks.result_shape(a, b)),
     reference=lambda a, b, precision: reference.product(a, b, precision=precision),
+    axes=_axes,
     setup_context=_save,
     backward=_backward,
     new_cache=_new_cache,
@@ -102,5 +112,6 @@ MATMUL_OUT = Operator(
     describe=describe,
     fake=lambda *_: None,
     reference=lambda a, b, out, precision: out.copy_(reference.product(a, b, precision=precision)),
+    axes=_axes,
     new_cache=_new_cache,
 )

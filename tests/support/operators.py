@@ -1,0 +1,156 @@
+"""A small call of every public operator, for the tests that hold them all to the same promises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from harness import DEVICE, normal
+from rafters import attention, linalg, selection, softmax
+from rafters.attention import compat
+from rafters.core import backends
+
+_INTEGERS = {  # from the shape
+    "starts": lambda shape: torch.randint(-3, 40, shape),
+    "ends": lambda shape: torch.randint(30, 300, shape, dtype=torch.int32),
+    "page_table": lambda shape: torch.randint(1000, shape, dtype=torch.int32),
+    "key_mask": lambda shape: torch.rand(shape) < 0.8,
+    "signs": lambda shape: torch.randint(2, shape, dtype=torch.int8) * 2 - 1,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable
+    tensors: dict[str, str]
+    """Each one's shape. b is the batch, h heads, r rows and n the length; the rest are numbers."""
+    lengths: tuple[int, int]
+    """An easy one, and an odd one if the operator takes any."""
+    options: dict
+    wrong: dict
+    """Options that must be refused."""
+    autocast: str = "keep"
+    differentiable: bool = True
+    operator: str | None = None
+    """For `backends`, if it is not the function's name."""
+    label: str = ""
+    refused_by: tuple[str, ...] = ()
+    sizes: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return self.function.__name__ + self.label
+
+    @property
+    def backends(self):
+        names = backends(self.operator or self.function.__name__)
+        return [name for name in names if name not in self.refused_by]
+
+    def axes(self, name):
+        return self.tensors[name].split()
+
+    def make(self, dtype, **sizes):
+        sizes = {"b": 2, "h": 2, "r": 3, "n": self.lengths[0]} | self.sizes | sizes
+        made = {}
+        for name in self.tensors:
+            shape = [sizes[a] if a in sizes else int(a) for a in self.axes(name)]
+            is_float = name not in _INTEGERS
+            made[name] = normal(*shape, dtype=dtype) if is_float else _INTEGERS[name](shape)
+        return {name: x.to(DEVICE) for name, x in made.items()}
+
+    def __call__(self, tensors, backend, **changes):
+        """Its results, as a tuple."""
+        found = self.function(**tensors, **{**self.options, **changes}, backend=backend)
+        return (found,) if isinstance(found, torch.Tensor) else tuple(found)
+
+    def step(self, tensors, backend, run=None):
+        """Its results, then the gradients of the sum of their weighted elements."""
+        run = run or (lambda leaves: self(leaves, backend))
+        if not self.differentiable:
+            return run(tensors)
+        leaves = {k: x.detach().requires_grad_(x.is_floating_point()) for k, x in tensors.items()}
+        results = run(leaves)
+        varied = [x for x in results if x.is_floating_point()]
+        floats = [x for x in leaves.values() if x.requires_grad]
+        gradients = torch.autograd.grad(varied, floats, [weights_for(x) for x in varied])
+        return (*(x.detach() for x in results), *gradients)
+
+
+def weights_for(x):
+    """They look random, but depend on the shape alone, and every dtype holds them exactly."""
+    count = torch.arange(x.numel(), device=x.device)
+    return ((count * count % 61 - 30) / 16).to(x.dtype).view(x.shape)
+
+
+def merge_attentions(near, near_lse, far, far_lse, backend):
+    return attention.merge_attentions([near, far], [near_lse, far_lse])
+
+
+_ROWS, _WIDTHS, _BLOCKS = {"x": "b r n"}, (200, 131), (4096, 8192)
+_GRIDS = {1: "n", 2: "n 5", 3: "n 3 4"}
+_LENGTHS = {1: (20, 13), 2: (6, 7), 3: (4, 5)}
+_WINDOW, _BAD_WINDOW = {"kernel_size": 3}, {"kernel_size": 99, "dilation": 0, "is_causal": "yes"}
+_BAD_ROTATION = {"block_size": 3}
+
+
+def _fused(rank):
+    tokens = dict.fromkeys(("query", "key", "value"), f"b {_GRIDS[rank]} h 64")
+    function, options = getattr(attention, f"na{rank}d"), {**_WINDOW, "return_lse": True}
+    return Case(function, tokens, _LENGTHS[rank], options, _BAD_WINDOW | {"stride": 4}, "down")
+
+
+def _unfused(rank):
+    tokens, more = f"b h {_GRIDS[rank]} 16", "b h 3 16"
+    qk = {"query": tokens, "key": tokens, "rpb": "h" + " 5" * rank, "additional_keys": more}
+    av = {"attn": f"b h {_GRIDS[rank]} {3**rank + 3}", "value": tokens, "additional_values": more}
+    for step, tensors in (("qk", qk), ("av", av)):
+        function = getattr(compat, f"na{rank}d_{step}")
+        yield Case(function, tensors, _LENGTHS[rank], _WINDOW, _BAD_WINDOW, "down")
+
+
+CASES = [
+    *(
+        Case(function, _ROWS, _WIDTHS, {"scale": 0.7}, {"dim": 3, "scale": "1"}, "softmax")
+        for function in (softmax.softmax, softmax.log_softmax)
+    ),
+    Case(selection.topk, _ROWS, _WIDTHS, {"k": 8}, {"k": 201, "largest": 1}),
+    Case(
+        selection.topk_indices,
+        {"scores": "b r n", "starts": "b r", "ends": "r", "page_table": "b 1 50"},
+        _WIDTHS,
+        {"k": 8, "sort_indices": True, "page_size": 4},
+        {"k": -1, "page_size": 0},
+        differentiable=False,
+    ),
+    Case(linalg.matmul, {"a": "b r n", "b": "b n 72"}, (136, 131), {}, {"precision": "tf16"},
+         "down", sizes={"r": 40}),
+    Case(linalg.hadamard_transform, _ROWS, (4096, 8191), {"scale": 0.01}, {"scale": torch.inf}),
+    Case(linalg.hadamard_rotate, _ROWS | {"signs": "n"}, _BLOCKS, {}, _BAD_ROTATION),
+    Case(linalg.hadamard_quantize, _ROWS | {"signs": "n"}, _BLOCKS, {"dtype": torch.int8},
+         _BAD_ROTATION | {"group_size": 7}, differentiable=False),
+    *map(_fused, _GRIDS),
+    Case(compat.natten2d, dict.fromkeys("qkv", "b h n 5 64"), _LENGTHS[2], _WINDOW,
+         {"kernel_size": 99}, "down", operator="na2d"),
+    Case(
+        attention.na1d,
+        {
+            "query": "b n h 24", "key": "b n 1 24", "value": "b n 1 8", "rpb": "h 5",
+            "key_mask": "b n", "additional_keys": "b 3 1 24", "additional_values": "b 3 1 8",
+        },
+        _LENGTHS[1],
+        {**_WINDOW, "dilation": 2, "is_causal": True},
+        {"scale": torch.nan},
+        "down",
+        label=" with every option",
+        refused_by=("cuda.strip", "cuda.wgmma"),
+    ),
+    *(case for rank in _GRIDS for case in _unfused(rank)),
+]  # fmt: skip
+
+MERGE = Case(
+    merge_attentions,
+    {"near": "b r h 8", "near_lse": "b r h", "far": "b r h 8", "far_lse": "b r h"},
+    (0, 0),
+    {},
+    {},
+)
+"""It has no backends."""

@@ -1,0 +1,194 @@
+"""DTensors, DDP and FSDP2, in two processes joined by gloo. Each runs this file as a script."""
+
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+from harness import DEVICE, run_python
+from operators import CASES, MERGE, weights_for
+from rafters.attention import NeighborhoodAttention2D
+from rafters.linalg import hadamard_rotate, matmul
+from rafters.selection import topk
+from rafters.softmax import log_softmax
+
+BY_NAME = {str(case): case for case in CASES}
+
+
+def spread(case, tensors, mesh, *letters):
+    """Each axis of the mesh shards the axis with its letter. Tensors with none stay plain."""
+    found = {}
+    for name, x in tensors.items():
+        axes = case.axes(name)
+        placements = [Shard(axes.index(a)) if a in axes else Replicate() for a in letters]
+        is_plain = not set(axes) & set(letters)
+        found[name] = x if is_plain else distribute_tensor(x, mesh, placements, src_data_rank=None)
+    return found
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def compare(case, mesh, *letters, stays=True, run=None, **sizes):
+    """With the call on plain tensors, gradients included. Returns the sharded results."""
+    tensors = case.make(torch.float64, **sizes)
+    leaves = spread(case, tensors, mesh, *letters)
+    floats = [x.detach().requires_grad_(case.differentiable) for x in leaves.values()
+              if x.is_floating_point()]  # fmt: skip
+    leaves |= zip([k for k, x in leaves.items() if x.is_floating_point()], floats, strict=True)
+    with CommDebugMode() as traffic:
+        results = case(leaves, "auto")
+    assert (traffic.get_total_counts() == 0) == stays, (case, letters, traffic.get_comm_counts())
+    results = run(leaves) if run else results
+    assert all(isinstance(x, DTensor) for x in results)
+
+    found = [whole(x) for x in results]
+    if case.differentiable:
+        varied = [x for x in found if x.is_floating_point()]
+        found += map(whole, torch.autograd.grad(varied, floats, [*map(weights_for, varied)]))
+    expected = case.step(tensors, "auto")
+    assert_close(found, list(expected), msg=lambda text: f"{case} over {letters}: {text}")
+    return results
+
+
+def check_every_operator(mesh):
+    """Two parts of three are uneven, and of one leave a process with nothing."""
+    for case in [*CASES, MERGE]:
+        first = case.axes(next(iter(case.tensors)))
+        for letter in sorted(set("bhr") & set(first)):
+            for size in (4, 3) if letter != "b" else (4, 3, 1):
+                results = compare(case, mesh, letter, **{letter: size})
+                assert results[0].placements == (Shard(first.index(letter)),), (case, letter)
+
+
+def check_other_axes_are_gathered(mesh):
+    for name in ("softmax", "topk", "topk_indices", "hadamard_rotate", "na2d", "na1d_qk"):
+        assert compare(BY_NAME[name], mesh, "n", stays=False)[0].placements == (Replicate(),)
+
+
+def check_shared_key_heads(mesh):
+    shapes = {"query": "b n h 8", "key": "b n g 8", "value": "b n g 8"}
+    grouped = replace(BY_NAME["na1d"], tensors=shapes)
+    assert compare(grouped, mesh, "h", h=8, g=4)[0].placements == (Shard(2),)
+    compare(grouped, mesh, "h", h=6, g=3, stays=False)  # a key head would straddle the two
+
+
+def check_tensor_parallel_products(mesh):
+    layer = replace(BY_NAME["matmul"], tensors={"a": "b r n", "b": "n c"}, sizes={"c": 5})
+    for letter, placement in {"b": Shard(0), "c": Shard(2), "n": Partial()}.items():
+        assert compare(layer, mesh, letter)[0].placements == (placement,)
+    assert compare(replace(layer, tensors={"a": "n", "b": "n"}), mesh, "n")[0].ndim == 0
+
+
+def check_a_mesh_with_two_axes(_):
+    for shape in ((2, 1), (1, 2)):
+        mesh = init_device_mesh("cpu", shape)
+        assert compare(BY_NAME["na2d"], mesh, "b", "h")[0].placements == (Shard(0), Shard(3))
+
+
+def check_out(mesh):
+    x = torch.randn(5, 8)
+    rows, columns = (distribute_tensor(x.clone(), mesh, [Shard(axis)]) for axis in (0, 1))
+    version = rows._version
+    assert hadamard_rotate(rows, out=rows) is rows
+    assert rows._version > version
+    assert_close(rows.full_tensor(), hadamard_rotate(x))
+    assert_close(matmul(x, torch.eye(8) * 2, out=columns).full_tensor(), 2 * x)
+    with pytest.raises(ValueError, match=r"out has placements .* give it \(Replicate"):
+        hadamard_rotate(rows, out=columns)
+    elsewhere = distribute_tensor(x.T, init_device_mesh("cpu", (1, 2)), [Replicate()] * 2)
+    with pytest.raises(ValueError, match=r"b is on DeviceMesh.*with a"):
+        matmul(rows, elsewhere)
+
+
+def check_compiled(mesh):
+    for name, letter in (("softmax", "r"), ("na2d", "h"), ("topk_indices", "b"), ("matmul", "n")):
+        case = BY_NAME[name]
+        torch.compiler.reset()
+        run = torch.compile(lambda x, c=case: c(x, "auto"), fullgraph=True, backend="aot_eager")
+        compare(case, mesh, letter, run=run)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = NeighborhoodAttention2D(64, 2, 3, dilation=2, rel_pos_bias=True)
+        self.head = nn.Parameter(torch.randn(64, 10))
+
+    def forward(self, x):
+        features = hadamard_rotate(self.attention(x).mean((1, 2)))
+        return topk(log_softmax(matmul(features, self.head)), 3).values.mean()
+
+
+def check_training(mesh, device="cpu"):
+    """Each process takes half of the batch, and ends with the weights that all of it gives."""
+    model, x = Model().to(device), torch.randn(4, 6, 7, 64).to(device)
+    trained = [(nn.parallel.DistributedDataParallel(copy.deepcopy(model)), x.chunk(2))]
+    if device == "cpu":  # two processes cannot share a GPU in FSDP2's collectives
+        sharded = copy.deepcopy(model)
+        fully_shard(sharded.attention, mesh=mesh)
+        trained.append((fully_shard(sharded, mesh=mesh), x.chunk(2)))
+    for module, parts in [(model, (x, x)), *trained]:
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            module(parts[dist.get_rank()]).backward()
+            optimizer.step()
+        assert_close([*map(whole, module.parameters())], [*model.parameters()], atol=1e-5, rtol=0)
+
+
+def check_the_kernels(_):
+    """Local tensors on one GPU, which gloo is never asked to move."""
+    mesh = init_device_mesh("cuda", (2,), backend_override={0: "gloo"})
+    for case in CASES:
+        tensors = case.make(torch.float16, b=4)
+        own = {k: x.to_local() if isinstance(x, DTensor) else x
+               for k, x in spread(case, tensors, mesh, "b").items()}  # fmt: skip
+        found = [x.to_local() for x in case(spread(case, tensors, mesh, "b"), "auto")]
+        assert_close(found, list(case(own, "auto")), atol=0, rtol=0)
+    check_training(mesh, "cuda")
+
+
+ON_THE_CPU = [
+    check_every_operator,
+    check_other_axes_are_gathered,
+    check_shared_key_heads,
+    check_tensor_parallel_products,
+    check_a_mesh_with_two_axes,
+    check_out,
+    check_compiled,
+    check_training,
+]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_in_two_processes(device, tmp_path):
+    def process(rank):
+        visible = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+        return run_python(__file__, rank, tmp_path / "store", OMP_NUM_THREADS=1, **visible).split()
+
+    checks = ON_THE_CPU if device == "cpu" else [check_the_kernels]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(process, range(2))) == [[check.__name__ for check in checks]] * 2
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+    torch.manual_seed(0)
+    for check in ON_THE_CPU if DEVICE == "cpu" else [check_the_kernels]:
+        check(init_device_mesh("cpu", (2,)))
+        print(check.__name__)
+    dist.destroy_process_group()
