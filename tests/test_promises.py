@@ -135,6 +135,16 @@ def test_an_empty_batch(case, backend, poisoned):
     assert_identical(found, case.step(tensors, "torch"))
 
 
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "rpb" in case.tensors or "attn" in case.tensors], ids=str
+)
+def test_the_torch_backend_takes_a_few_images_at_a_time(case, monkeypatch):
+    tensors = case.make(torch.float64, b=5)
+    at_once = case.step(tensors, "torch")
+    monkeypatch.setattr(attention.boxes, "_MOST_SLABS", 4)
+    torch.testing.assert_close(case.step(tensors, "torch"), at_once)
+
+
 def repeated(case, tensors, times):
     """The tensors, with `times` copies of their batch."""
     return {

@@ -1,7 +1,7 @@
 """How the "torch" backend cuts a grid into boxes of queries, and what each box's pairs are.
 
 A box's matrices have a row for each of its queries, and a column for each key that any of them
-sees. Only one box's scores exist at once, so memory does not grow with the grid.
+sees. Only one box's scores exist at once, so memory grows with neither the grid nor the batch.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from rafters.core.integers import clamp
 from rafters.core.precision import torch_rounds_float32
 
 _ROWS = 8192  # queries times heads times images in a box: enough to hide Python's cost
+_MOST_SLABS = 4096  # heads times images in a box
 
 
 class Span(NamedTuple):
@@ -40,11 +41,12 @@ class Span(NamedTuple):
 Box = Sequence[Span]
 
 
-def boxes(windows: Sequence[Window], slabs: int) -> Iterator[Box]:
-    """`slabs` is images times heads."""
-    if slabs == 0:
+def boxes(windows: Sequence[Window], batches: int, heads: int) -> Iterator[tuple[slice, Box]]:
+    """Each box, with the images that it covers."""
+    if batches * heads == 0:
         return iter(())
-    side = round(clamp(_ROWS // slabs, 64, 512) ** (1 / len(windows)))
+    run = clamp(_MOST_SLABS // heads, 1, batches)
+    side = round(clamp(_ROWS // (run * heads), 64, 512) ** (1 / len(windows)))
     spans = [
         [
             Span(window, group, range(start, min(start + side, window.group_length(group))))
@@ -53,7 +55,8 @@ def boxes(windows: Sequence[Window], slabs: int) -> Iterator[Box]:
         ]
         for window in windows
     ]
-    return itertools.product(*spans)
+    images = [slice(first, first + run) for first in range(0, batches, run)]
+    return itertools.product(images, itertools.product(*spans))
 
 
 def tokens(box: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

@@ -22,10 +22,13 @@ PerAxis = Sequence[int]
 class _Box:
     """Some queries, all keys that they see, and the attention weights between them."""
 
-    def __init__(self, spans: boxes.Box, tensors: Sequence[Any], scale: float) -> None:
+    def __init__(
+        self, images: slice, spans: boxes.Box, tensors: Sequence[Any], scale: float
+    ) -> None:
         q, k, v, rpb, mask, more_k, more_v = tensors
         self._key_heads, self._dtype = k.shape[-2], arithmetic(q)
-        self.queries, self.keys = ((slice(None), *own) for own in boxes.tokens(spans))
+        self.queries, self.keys = ((images, *own) for own in boxes.tokens(spans))
+        self.images = images
         self.q = self.rows(q)
         self.k, self.v = (x[self.keys].flatten(1, -3).to(self._dtype) for x in (k, v))
 
@@ -41,7 +44,7 @@ class _Box:
             logits = logits + table[..., self.entries]
         logits = logits.where(seen, -inf)
         if more_k is not None:
-            more_k, more_v = more_k.to(self._dtype), more_v.to(self._dtype)
+            more_k, more_v = more_k[images].to(self._dtype), more_v[images].to(self._dtype)
             logits = torch.cat([logits, einsum("bigrd,bjgd->bgrij", self.q, more_k) * scale], -1)
             self.k, self.v = torch.cat([self.k, more_k], 1), torch.cat([self.v, more_v], 1)
 
@@ -59,8 +62,8 @@ class _Box:
 
 def _boxes(tensors: Sequence[Any], options: Sequence[PerAxis], scale: float) -> Iterator[_Box]:
     batches, *grid, heads, _ = tensors[0].shape
-    for spans in boxes.boxes(windows_of(grid, *options), batches * heads):
-        yield _Box(spans, tensors, scale)
+    for images, spans in boxes.boxes(windows_of(grid, *options), batches, heads):
+        yield _Box(images, spans, tensors, scale)
 
 
 def forward(
@@ -112,7 +115,8 @@ def backward(
             if needs_drpb:
                 sums[0] = add_by_entry(sums[0], box.entries, dlogits[..., :near].sum(0))
             if more_k is not None:
-                sums[-2:] = sums[-2] + dkeys[:, near:], sums[-1] + dvalues[:, near:]
+                for total, part in zip(sums[-2:], (dkeys, dvalues), strict=True):
+                    total[box.images].add_(part[:, near:])
 
     if mask is not None:  # even beside a NaN
         for total in (dk, dv):

@@ -21,13 +21,14 @@ PerAxis = Sequence[int]
 class _Box:
     """Moves values between some queries' slots and a matrix of those queries by their keys."""
 
-    def __init__(self, spans: boxes.Box, keys: Tensor, more: Tensor | None) -> None:
+    def __init__(self, images: slice, spans: boxes.Box, keys: Tensor, more: Tensor | None) -> None:
         self._spans, self._device, self._dtype = spans, keys.device, arithmetic(keys)
-        self.queries, self.keys = ((slice(None),) * 2 + own for own in boxes.tokens(spans))
+        self.queries, self.keys = ((images, slice(None), *own) for own in boxes.tokens(spans))
+        self.images = images
         self.k = keys[self.keys].flatten(2, -2).to(self._dtype)
         self.near = self.k.shape[2]
         if more is not None:
-            self.k = torch.cat([self.k, more.to(self._dtype)], 2)
+            self.k = torch.cat([self.k, more[images].to(self._dtype)], 2)
 
         slots, columns, used = [], [], []
         for span in spans:
@@ -67,8 +68,8 @@ class _Box:
 
 def _boxes(keys: Tensor, more: Tensor | None, window: Sequence[PerAxis]) -> Iterator[_Box]:
     batches, heads, *grid, _ = keys.shape
-    for spans in boxes.boxes(unstrided_windows(grid, *window), batches * heads):  # type: ignore[arg-type]
-        yield _Box(spans, keys, more)
+    for images, spans in boxes.boxes(unstrided_windows(grid, *window), batches, heads):  # type: ignore[arg-type]
+        yield _Box(images, spans, keys, more)
 
 
 def scores_shape(key: Tensor, more: Tensor | None, size: PerAxis) -> tuple[int, ...]:
@@ -133,5 +134,5 @@ def _spread(
             part, total = box.matrix(attn).mT @ box.rows(x), sums[0][box.keys]
             total += part[:, :, : box.near].reshape(total.shape)
             if more is not None:
-                sums[1] = sums[1] + part[:, :, box.near :]
+                sums[1][box.images].add_(part[:, :, box.near :])
     return [total.to(keys.dtype).contiguous() for total in sums]

@@ -29,7 +29,7 @@ def unfused_drpb(
         apart = (digits % (2 * axes[i].size - 1) - (axes[i].size - 1),) + apart
         digits //= 2 * axes[i].size - 1
 
-    total = tl.zeros((geometry.volume(OWN), OTHER[0]), tl.float32)
+    total = tl.zeros((geometry.volume(OWN), geometry.volume(OTHER)), tl.float32)
     for tile in range(first_place, places, place_parts):
         spot, _left = geometry.place_of(tile, 0, head, axes, OWN)
         reach = geometry.reach_of(spot, axes, OWN, False)
@@ -67,7 +67,7 @@ def unfused_dmore(
     queries = memory.whole_slab(q_ptr, q_layout, batch, head)
     attn = memory.whole_slab(attn_ptr, attn_layout, batch, head)
 
-    out = tl.zeros((OWN[0], memory.padded(D)), tl.float32)
+    out = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
     for tile in range(part, places, parts):
         place, _left = geometry.place_of(tile, batch, head, axes, OTHER)
         wanted = geometry.before(place.lengths, place.corner, OTHER)
