@@ -43,6 +43,16 @@ class BiasBackward(Tracked, suite="attention", series="bias_backward"):
         return self.measure()
 
 
+class Unfused(Tracked, suite="attention", series="unfused"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class UnfusedBackward(Tracked, suite="attention", series="unfused_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Cpu(Tracked, suite="attention", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -23,6 +23,11 @@ class Float16(Tracked, suite="matmul", series="float16"):
         return self.measure()
 
 
+class Data(Tracked, suite="matmul", series="data"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Loop(Tracked, suite="matmul", series="loop"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -12,7 +12,7 @@ from rafters.bench import runner, suites, tables
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
 from rafters.bench.plots import save_plots
-from rafters.bench.suites.attention import flex
+from rafters.bench.suites.attention import chain, flex
 from rafters.bench.suites.attention.calls import AttentionCall
 
 
@@ -39,6 +39,15 @@ def test_every_gradient_is_checked(monkeypatch, spoilt):
         return results
 
     monkeypatch.setattr(job, "call", lambda _: wrong)
+    assert judge.examine("rafters")[0].status == "wrong"
+
+
+@pytest.mark.parametrize("name", ["unfused", "unfused_backward"])
+def test_the_chain_is_checked_against_the_fused_call(name, monkeypatch):
+    series = small(name, dilation=[2, 1])
+    judge = Judge(job_of(series, series.workloads[0]))
+    assert judge.examine("rafters")[0].status == "ok"
+    monkeypatch.setattr(chain, "softmax", lambda x, **_: x.softmax(-2))
     assert judge.examine("rafters")[0].status == "wrong"
 
 

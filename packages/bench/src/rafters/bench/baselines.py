@@ -9,6 +9,7 @@ import torch
 from rich.text import Text
 
 from rafters.bench.timer import Call
+from rafters.bench.workload import FUSED
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ BASELINES = {
     "quack": Baseline("quack-kernels", ("quack",)),
     "natten": Baseline("natten", ("natten.libnatten",), is_locked=False),  # not its fallback
     "flex": Baseline("triton", ("triton",)),
+    FUSED: Baseline("triton", ("triton",)),
     "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), is_locked=False),
     "sglang paged": _SGLANG,
     "sglang ragged": _SGLANG,

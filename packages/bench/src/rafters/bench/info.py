@@ -3,6 +3,7 @@
 import torch
 
 from rafters.attention.registration import FORWARD as ATTENTION
+from rafters.attention.unfused.registration import QK
 from rafters.bench import environment
 from rafters.bench.baselines import BASELINES, why_missing
 from rafters.bench.tables import Table
@@ -25,6 +26,7 @@ def tables() -> list[Table]:
     refusals = {
         "softmax": SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)),
         "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
+        "na*d_qk, na*d_av": QK[1].refusals((*tokens[:2], None, None), (1, 1, False)),
         "topk, topk_indices": TOPK.refusals((probe,), (2, -1, True, True)),
         "hadamard_*": HADAMARD.refusals((probe.new_empty(1, 4096),), (1.0,)),
         "matmul": MATMUL.refusals((probe.new_empty(256, 256),) * 2, ("fp32",)),

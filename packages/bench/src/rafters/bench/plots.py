@@ -1,5 +1,6 @@
-"""A run's plots: lines for a sweep, bars for any other series."""
+"""Plots: lines for a sweep, bars for any other series, and dots for all speedups."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import matplotlib
@@ -10,6 +11,7 @@ from rafters.bench.results import Case, Run, SeriesResult
 from rafters.bench.workload import OURS, short_name
 
 _COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#ff7f0e", "#8c564b", "#e377c2")
+_TIE = 0.03
 _MARKERS = "os^Dv"
 _FAMILY_STYLES = {"cuda.three_pass": ":", "triton": "--"}
 
@@ -27,9 +29,35 @@ def save_plots(run: Run, folder: Path) -> list[Path]:
         if axes.get_legend_handles_labels()[0]:
             figure.legend(loc="outside right center", frameon=False, handlelength=3)
         paths.append(folder / Path(f"{series.suite}-{series.name}.svg").name)
-        with matplotlib.rc_context({"svg.hashsalt": "rafters", "svg.fonttype": "none"}):
-            figure.savefig(paths[-1], metadata={"Date": None, "Creator": None})
+        _save(figure, paths[-1])
     return paths
+
+
+def save_speedups(runs: Mapping[str, Run], path: Path) -> None:
+    """A row for each suite, and a dot for each of its workloads."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.add_subplot(title="Every workload against its best rival", xlabel="Speedup")
+    labels = []
+    for row, (suite, run) in enumerate(runs.items()):
+        speedups = list(run.speedups().values())
+        heights = [row + (i % 7 - 3) / 12 for i in range(len(speedups))]
+        colours = [_COLOURS[x > 1] if abs(x - 1) > _TIE else "grey" for x in speedups]
+        axes.scatter(speedups, heights, s=16, c=colours, alpha=0.7, linewidths=0)
+        wins, losses = sum(x > 1 + _TIE for x in speedups), sum(x < 1 - _TIE for x in speedups)
+        ties = len(speedups) - wins - losses
+        labels.append(f"{suite}\n{wins} faster, {ties} within {_TIE:.0%}, {losses} slower")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(labels)), labels)
+    axes.invert_yaxis()
+    axes.grid(axis="x", alpha=0.3)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with matplotlib.rc_context({"svg.hashsalt": "rafters", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def _lines(axes: Axes, series: SeriesResult) -> None:

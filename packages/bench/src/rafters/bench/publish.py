@@ -6,15 +6,16 @@ A page asks for a table with a pair of comments, and what stands between them is
     <!-- end -->
 
 The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), and
-`setup` (which names a suite). `docs/results/SUITE.json` holds each suite's run.
+`setup` (which names suites). `docs/results/SUITE.json` holds each suite's run.
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from rafters.bench import results, tables
-from rafters.bench.plots import save_plots
+from rafters.bench.plots import save_plots, save_speedups
 from rafters.bench.results import Run, SeriesResult
 
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -41,17 +42,27 @@ def filled(page: str, runs: dict[str, Run]) -> str:
 
 def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
     if kind == "setup":
-        run = runs[names[0]]
-        versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-        return f"Measured on one {run.device}, {run.created[:10]}, with {versions}."
+        return _setup([runs[name] for name in names])
     if kind == "headline":
         return tables.headline([_series(name, runs) for name in names]).to_markdown()
     return _TABLES[kind](_series(names[0], runs)).to_markdown()
 
 
+def _setup(runs: list[Run]) -> str:
+    def listed(items: Iterable[str]) -> str:
+        return ", ".join(dict.fromkeys(items))
+
+    devices, days = listed(run.device for run in runs), listed(run.created[:10] for run in runs)
+    versions = listed(f"{name} {number}" for run in runs for name, number in run.versions.items())
+    return f"Measured on one {devices}, {days}, with {versions}."
+
+
 def _series(name: str, runs: dict[str, Run]) -> SeriesResult:
-    """SUITE/SERIES, or SUITE/SERIES/LABEL for one of its workloads."""
+    """SUITE/SERIES, or for one workload SUITE/SERIES/LABEL. SUITE/worst has the least speedup."""
     suite, series_name, *label = name.split("/")
+    if series_name == "worst":
+        speedups = runs[suite].speedups()
+        return _series(min(speedups, key=speedups.__getitem__), runs)
     series = {series.name: series for series in runs[suite].series}[series_name]
     cases = {case.label: case for case in series.cases}
     return replace(series, cases=[cases[label[0]]]) if label else series
@@ -61,6 +72,7 @@ def publish(root: Path) -> None:
     runs = load_runs(root)
     for run in runs.values():
         save_plots(run, root / "docs/results")
+    save_speedups(runs, root / "docs/results/speedups.svg")
     for page in pages(root):
         page.write_text(filled(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rafters.bench.workload import ALL_CEILINGS, OURS, Unit, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, FUSED, OURS, Unit, is_baseline, is_ours
 
 FORMAT = 1
 
@@ -142,6 +142,14 @@ class Run:
     def named_cases(self) -> list[tuple[str, Case]]:
         """Each case, with the name that `Series.name_of` gives its workload."""
         return [(f"{s.suite}/{s.name}/{c.label}", c) for s in self.series for c in s.cases]
+
+    def speedups(self) -> dict[str, float]:
+        """By name, of "auto" over the best rival, for each workload that has one."""
+        return {
+            name: speedup
+            for name, case in self.named_cases()
+            if (ours := case.of(OURS)) and (speedup := case.speedup(ours)) and not case.of(FUSED)
+        }
 
     def faults(self) -> list[str]:
         """Where one of our own implementations failed or was wrong."""

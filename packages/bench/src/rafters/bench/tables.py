@@ -74,29 +74,29 @@ def overview(series: SeriesResult) -> Table:
                     *[_number(case.speedup(ours), ".2f", "x")] * bool(baselines),
                 ]
             )
-    measure = _ceiling_header([series]) if series.has_ceiling else series.unit
+    measure = f"Of {_ceiling_name(series)} rate" if series.has_ceiling else series.unit
     header = ["Workload", "Kernel", OURS, *baselines, measure, *["Speedup"] * bool(baselines)]
     return Table(series.title, header, rows, text_columns=2)
 
 
 def headline(chosen: list[SeriesResult]) -> Table:
     """A row for each workload: "auto" against the best baseline."""
-    has_ceiling = any(series.has_ceiling for series in chosen)
     rows = [
         [
-            f"{series.suite}{' backward' * series.name.endswith('backward')} {case.label}",
+            f"{series.suite}{' backward' * series.name.endswith('backward')} {_label(case)}",
             best.implementation,
             _time(best),
             _time(ours) + " (torch)" * ours.is_delegated,
             _number(case.speedup(ours), ".2f", "x"),
-            _number(case.share(ours), ".0%") if has_ceiling else _rate(series, ours),
+            f"{case.share(ours):.0%} of a {_ceiling_name(series)}"
+            if series.has_ceiling
+            else f"{_rate(series, ours)} {series.unit}",
         ]
         for series in chosen
         for case in series.cases
         if (ours := case.of(OURS)) and (best := case.best_baseline)
     ]
-    measure = _ceiling_header(chosen) if has_ceiling else chosen[0].unit
-    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", measure]
+    header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", "Our rate"]
     return Table("", header, rows, text_columns=2)
 
 
@@ -153,9 +153,8 @@ def remarks(series: SeriesResult) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _ceiling_header(chosen: list[SeriesResult]) -> str:
-    only_reads = all(READ_CEILINGS[0] in series.implementations for series in chosen)
-    return "Of read rate" if only_reads else "Of copy rate"
+def _ceiling_name(series: SeriesResult) -> str:
+    return "read" if READ_CEILINGS[0] in series.implementations else "copy"
 
 
 def _label(case: Case) -> str:

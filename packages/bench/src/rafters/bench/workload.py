@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 OURS = "rafters"
 """The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
+FUSED = "fused triton"
+"""The yardstick of unfused attention. It is timed as a baseline is, but is no rival."""
 CEILINGS = ("copy", "copy kernel")
 """Those of an operator that writes as much as it reads."""
 READ_CEILINGS = ("read", "read kernel")

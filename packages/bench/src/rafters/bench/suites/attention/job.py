@@ -1,6 +1,7 @@
 """The inputs, the oracle and each implementation's call for one attention workload."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from rafters import attention
 from rafters.attention import registration
-from rafters.bench.suites.attention import natten
+from rafters.bench.suites.attention import chain, natten
 from rafters.bench.suites.attention.calls import AttentionCall
 from rafters.bench.timer import Call, Inputs, Result
-from rafters.bench.workload import OURS, backend_of, is_ours
+from rafters.bench.workload import FUSED, backend_of, is_ours
 
 _LARGEST_NORMAL = 6  # standard deviations: about the largest of a billion draws
 
@@ -30,9 +31,10 @@ class Job:
         heads_first: bool,
         bias: bool,
         backward: bool,
+        unfused: bool = False,
     ) -> None:
         batch, *grid, heads, dim = shape
-        self.is_gradient, self._rank = backward, len(grid)
+        self.is_gradient, self._rank, self._unfused = backward, len(grid), unfused
         self._options: dict[str, Any] = {
             "kernel_size": tuple(window),
             "stride": tuple(stride),
@@ -61,24 +63,32 @@ class Job:
         return tuple(x[..., ends, :] if x.ndim == self._rank + 3 else x[ends] for x in tensors)
 
     def oracle(self) -> Result:
-        return self.call(f"{OURS}:torch")(*(x.double() for x in self.part(self.inputs)))
+        return self._fused("torch")(*(x.double() for x in self.part(self.inputs)))
 
     def kernel(self, backend: str) -> str:
         """The backward is of the forward's family."""
-        q, k, v, rpb = (*self.inputs[self.is_gradient :], None)[:4]
+        q, k, v, *bias = self.inputs[self.is_gradient :]
+        rpb = bias[0] if bias else None
+        if self._unfused:
+            return chain.kernel(q, k, self._options, backend)
         *window, scale = self._options.values()
         tensors, options = (q, k, v, rpb, None, None, None), (*window, False, scale, False)
         return registration.FORWARD[self._rank].select(tensors, options, backend)[0].name
 
     def call(self, implementation: str) -> Call:
+        if is_ours(implementation) and self._unfused:
+            steps = partial(chain.attend, **self._options, backend=backend_of(implementation))
+            return AttentionCall(steps, self.is_gradient)
         if is_ours(implementation):
-            function = getattr(attention, f"na{self._rank}d")
-            options = {**self._options, "backend": backend_of(implementation)}
-            return AttentionCall(
-                lambda q, k, v, rpb=None: function(q, k, v, rpb=rpb, **options), self.is_gradient
-            )
+            return self._fused(backend_of(implementation))
+        if implementation == FUSED:
+            return self._fused("triton")
         if implementation == "natten":
             return natten.tuned(self.inputs, self._options, self.is_gradient)
         from rafters.bench.suites.attention import flex
 
         return flex.compiled(self.inputs[0], self._options, self.is_gradient)
+
+    def _fused(self, backend: str) -> Call:
+        function = partial(getattr(attention, f"na{self._rank}d"), **self._options, backend=backend)
+        return AttentionCall(lambda q, k, v, rpb=None: function(q, k, v, rpb=rpb), self.is_gradient)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
+from rafters.bench.workload import CEILINGS, FUSED, ITEM_BYTES, OURS, Series, Workload
 
 _RIVALS = (OURS, "natten", "flex")
 
@@ -21,6 +21,8 @@ class _Layer:
     heads_first: bool = False
     """As `compat.natten2d` takes them, so without a scale."""
     bias: bool = False
+    unfused: bool = False
+    """Ours is the chain of QK, softmax and AV."""
     x: int | None = None
     quick: bool = False
     eager: bool = False
@@ -41,6 +43,7 @@ class _Layer:
                 "heads_first": self.heads_first,
                 "bias": self.bias,
                 "backward": backward,
+                **({"unfused": True} if self.unfused else {}),
             },
             bytes=(8 if backward else 4) * elements * ITEM_BYTES[self.dtype],
             flops=(10 if backward else 4) * elements * prod(per_axis(self.window)),
@@ -59,12 +62,13 @@ def _5x5(side: int) -> _Layer:
 _NAT = _Layer("nat-stage1", (128, 56, 56, 2, 32), 7, quick=True)
 _DINAT = replace(_NAT, name="dinat-stage1", dilation=8, quick=False)
 _NAT_LATE = _Layer("nat-stage3", (128, 14, 14, 8, 32), 7)
+_HDIT = _Layer("hdit", (32, 64, 64, 6, 64), 7)
 _IMAGES = (
     _Layer("5x5-256", (4, 256, 256, 4, 128), 5, heads_first=True),
     _NAT,
     _DINAT,
     _NAT_LATE,
-    _Layer("hdit", (32, 64, 64, 6, 64), 7),
+    _HDIT,
     _Layer("13x13", (8, 128, 128, 8, 64), 13),
 )
 _FLUX = _Layer("flux-4k", (1, 256, 256, 24, 128), 80)
@@ -78,6 +82,7 @@ _LARGE = (
     _Layer("1d", (1, 32_768, 16, 128), 2048),
 )
 _WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (*_IMAGES, _5x5(256)))
+_UNFUSED = tuple(replace(x, unfused=True, quick=False) for x in (_5x5(256), _NAT, _DINAT, _HDIT))
 _ON_CPU = tuple(
     _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
     for side in (14, 28)
@@ -107,6 +112,7 @@ SERIES = (
     *_both_ways(Series("attention", "images", "Small windows", (*_RIVALS, *CEILINGS), ()), _IMAGES),
     *_both_ways(Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE),
     *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
+    *_both_ways(Series("attention", "unfused", "QK, softmax and AV", (OURS, FUSED), ()), _UNFUSED),
     Series(
         "attention",
         "cpu",

@@ -1,6 +1,6 @@
 """The inputs, the oracle and each implementation's call for one matmul workload."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,18 +13,40 @@ from rafters.linalg import matmul
 from rafters.linalg.matmul.ops import MATMUL
 
 
+def _with_infinity(a: Tensor, b: Tensor) -> Inputs:
+    a[0, 0] = torch.inf
+    return a, b
+
+
+# From normal operands.
+_DATA: dict[str, Callable[[Tensor, Tensor], Inputs]] = {
+    "normal": lambda a, b: (a, b),
+    "uniform": lambda a, b: (torch.special.ndtr(a), torch.special.ndtr(b)),
+    "scaled": lambda a, b: (a * (8 * a[:, :1]).exp(), b * (8 * b[:1]).exp()),
+    "infinity": _with_infinity,
+    "lognormal": lambda a, b: (a.exp(), b.exp()),
+    "heavy": lambda a, b: ((3 * a).exp(), (3 * b).exp()),
+}
+
+
 class Job:
     is_gradient = False
 
     def __init__(
-        self, generator: torch.Generator, shape: Sequence[int], dtype: str, precision: str
+        self,
+        generator: torch.Generator,
+        shape: Sequence[int],
+        dtype: str,
+        precision: str,
+        data: str = "normal",
     ) -> None:
         rows, columns, depth = shape
         where: dict[str, Any] = {"generator": generator, "device": generator.device}
-        self.inputs: Inputs = tuple(
+        a, b = (
             torch.randn(sizes, dtype=getattr(torch, dtype), **where)
             for sizes in ((rows, depth), (depth, columns))
         )
+        self.inputs: Inputs = _DATA[data](a, b)
         self._precision = precision
 
     def oracle(self) -> Result:

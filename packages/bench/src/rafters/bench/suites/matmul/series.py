@@ -1,5 +1,6 @@
 """The shapes that `matmul` is measured on."""
 
+from dataclasses import replace
 from typing import Any
 
 from rafters.bench.workload import ITEM_BYTES, OURS, Series, Workload
@@ -13,6 +14,7 @@ _OBLONGS = [
     (128, 128, 65_536),
     (2048, 50_257, 768),  # GPT-2's logits, whose rows are misaligned
 ]
+_DATA = ("uniform", "scaled", "infinity", "lognormal", "heavy")
 _LOOP = {"eager": True, "eager_calls": 1000}
 
 
@@ -27,6 +29,11 @@ def _workload(shape: tuple[int, int, int], mode: str, suffix: str = "", **marks:
         flops=2 * rows * columns * depth,
         **marks,
     )
+
+
+def _on_data(side: int, data: str) -> Workload:
+    plain = _workload((side, side, side), "float32", f"-{data}")
+    return replace(plain, parameters={**plain.parameters, "data": data})
 
 
 def _series(mode: str, title: str, *more_kernels: str) -> Series:
@@ -48,6 +55,15 @@ SERIES = (
     _series("tf32", "matmul in TF32"),
     _series("bfloat16", "matmul in bfloat16"),
     _series("float16", "matmul in float16"),
+    Series(
+        "matmul",
+        "data",
+        "matmul in true float32, on other data",
+        (OURS, "torch"),
+        tuple(_on_data(side, data) for side in (1024, 4096) for data in _DATA),
+        "TFLOP/s",
+        rest_seconds=0.03,
+    ),
     Series(
         "matmul",
         "loop",
