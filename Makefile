@@ -15,7 +15,7 @@ bench: $(READY)
 
 # Each worker holds a copy of torch, so their number is capped.
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

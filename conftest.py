@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
 NO_GPU = "needs an NVIDIA GPU"
-LARGE_BYTES, SMALL_TESTS_BYTES = 40 << 30, 16 << 30
+LARGE_BYTES, CONTEXTS_BYTES = 40 << 30, 16 << 30
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -44,12 +44,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("large")))  # when the GPU is free
     for i, item in enumerate(items):
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
         elif item.get_closest_marker("large"):
             memory = torch.cuda.get_device_properties().total_memory
-            at_once = max(1, (memory - SMALL_TESTS_BYTES) // LARGE_BYTES)
+            at_once = max(1, (memory - CONTEXTS_BYTES) // LARGE_BYTES)
             item.add_marker(pytest.mark.xdist_group(f"large{i % at_once}"))
             if memory < LARGE_BYTES:
                 item.add_marker(pytest.mark.skip(reason="needs 40 GiB of GPU memory"))

@@ -154,7 +154,7 @@ def repeated(case, tensors, times):
 
 
 def check_repeated(case, backend, count_of):
-    tensors = make(case, backend, b=3)
+    tensors = make(case, backend, b=3, **{"r": 1} | case.sizes)
     many = repeated(case, tensors, count_of(next(iter(tensors.values()))))
     if found := served(backend, lambda: case(many, backend)):
         for start in (0, len(found[0]) // 6 * 3, len(found[0]) - 3):

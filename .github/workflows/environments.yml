@@ -54,4 +54,4 @@ jobs:
         with:
           persist-credentials: false
       - run: conda env create --file environment.yml
-      - run: conda run --live-stream --name rafters pytest --numprocesses auto --dist loadgroup
+      - run: conda run --live-stream --name rafters pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder

@@ -73,11 +73,16 @@ def test_timers_take_turns():
     assert timer.interleave({"a": Counter(), "b": Counter()}, 3) == {"a": [0, 2, 4], "b": [1, 3, 5]}
 
 
-def test_a_very_slow_call_takes_fewer_turns():
-    class Constant(float):
-        sample = float.__float__
+def test_a_very_slow_sample_takes_fewer_turns(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
 
-    taken = timer.interleave({"fast": Constant(0.01), "slow": Constant(0.6)}, 15)
+    class Loop(float):
+        def sample(self):
+            now[0] += self
+            return self / 1000
+
+    taken = timer.interleave({"fast": Loop(0.01), "slow": Loop(0.6)}, 15)
     assert [len(samples) for samples in taken.values()] == [15, 3]
 
 

@@ -55,13 +55,16 @@ def copies_to_outrun_cache(bytes_per_call: int, device: torch.device) -> int:
 def interleave(timers: Mapping[Key, Timer], samples: int) -> dict[Key, list[float]]:
     """Samples in turns, so that a drift in clocks or load falls on all alike.
 
-    Very slow calls drop out early.
+    Very slow ones drop out early.
     """
     taken: dict[Key, list[float]] = {key: [] for key in timers}
+    spent = dict.fromkeys(timers, 0.0)
     for turn in range(samples):
         for key, timer in timers.items():
-            if turn < _ENOUGH_SAMPLES or sum(taken[key]) < _ENOUGH_SECONDS:
+            if turn < _ENOUGH_SAMPLES or spent[key] < _ENOUGH_SECONDS:
+                start = time.perf_counter()
                 taken[key].append(timer.sample())
+                spent[key] += time.perf_counter() - start
     return taken
 
 

@@ -34,7 +34,7 @@ def topk_indices(
     relative: bool,
 ) -> Tensor:
     """Its columns always ascend."""
-    ranking = _ranking(torch.atleast_1d(scores).movedim(dim, -1), -1)
+    ranking = _ranking(torch.atleast_1d(scores).movedim(dim, -1), -1).int()
     *rows, width = ranking.shape
 
     def clamped(bound: Tensor | None, otherwise: int) -> Tensor | int:
@@ -45,7 +45,7 @@ def topk_indices(
     end = clamped(ends, width) + origin
     outside = (ranking < begin) | (ranking >= end)
     inside_first = outside.byte().argsort(stable=True)[..., :k]
-    best = ranking.masked_fill(outside, width).gather(-1, inside_first).sort().values
+    best = ranking.masked_fill(outside, width).gather(-1, inside_first).sort().values.long()
     spare = best == width
     best = (best - origin).masked_fill(spare, 0)
     if page_table is not None:
