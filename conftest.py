@@ -1,5 +1,6 @@
 """One set of tests for machines with and without a GPU."""
 
+import importlib.util
 import os
 
 import pytest
@@ -12,6 +13,9 @@ LARGE_BYTES, CONTEXTS_BYTES = 40 << 30, 16 << 30
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",
@@ -33,6 +37,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: this machine has no usable NVIDIA GPU")
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        import fast_interpreter
+
+        fast_interpreter.install()
     if arch := config.getoption("--as-gpu"):
         import harness
         import older_gpu
