@@ -1,11 +1,16 @@
 """The docs' figures are those of the stored runs, their links resolve, and their examples run."""
 
+import copy
+import importlib.metadata
 import re
+import shlex
+import textwrap
 
 import pytest
+from typer.testing import CliRunner
 
-from harness import ROOT
-from rafters.bench import publish, results
+from harness import ROOT, run_python
+from rafters.bench import cli, publish, results, suites
 from rafters.core import backends
 
 each_page = pytest.mark.parametrize("page", publish.pages(ROOT), ids=lambda page: page.name)
@@ -21,7 +26,7 @@ def test_tables_match_the_results(page):
     ("request_", "expected"),
     [
         ("overview softmax/models", "| cuda.warp | 4.00 | 8.00 | missing | wrong | 80% | 2.00x |"),
-        ("headline softmax/models/example", "| torch | 8.00 | 4.00 | 2.00x | 80% |"),
+        ("headline softmax/models/example", "| torch | 8.00 | 4.00 | 2.00x | 80% of a copy |"),
         ("shares softmax/models", "| torch | 40% |"),
         ("eager softmax/models", "| example | 9.00 | 12.0 |"),
         ("setup softmax", "2026-12-25, with torch 2.11.0."),
@@ -36,6 +41,16 @@ def test_a_stale_table_is_rewritten(request_, expected):
     assert page.endswith("\n<!-- end -->\nb")
 
 
+def test_the_worst_workload_is_found():
+    run = results.load(ROOT / "packages/bench/tests/format_1.json")
+    cases = run.series[0].cases
+    slow = copy.deepcopy(cases[0])
+    slow.label, slow.of("rafters").samples = "slow", [16e-6]
+    cases[:] = cases[0], slow, cases[0]
+    page = publish.filled("<!-- headline softmax/worst -->\n<!-- end -->", {"softmax": run})
+    assert re.findall(r"softmax (\w+)\*? \|.* (\S+x) ", page) == [("slow", "0.50x")]
+
+
 @each_page
 def test_links_resolve(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -45,18 +60,64 @@ def test_links_resolve(page):
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
+def snippets(page, language):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return "\n".join(map(textwrap.dedent, blocks))
+
+
 def run_example(page):
-    """The names that a page's one Python example defines."""
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    """The names that a page's Python defines."""
     names = {}
-    exec(code, names)
+    exec(snippets(page, "python"), names)
     return names
+
+
+def test_no_page_has_python_that_is_not_run():
+    with_python = {page.stem for page in publish.pages(ROOT) if snippets(page, "python")}
+    tested = (re.fullmatch(r"test_the_(\w+)_example_runs", name) for name in globals())
+    assert {name.lower() for name in with_python} == {match[1] for match in tested if match}
+
+
+@each_page
+def test_commands_have_their_options_and_targets(page):
+    for words in (shlex.split(line, comments=True) for line in snippets(page, "sh").splitlines()):
+        if words[:1] == ["rafters"]:
+            assert CliRunner().invoke(cli.app, [*words[1:], "--help"]).exit_code == 0, words
+        elif words[:1] == ["make"]:
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+
+
+def test_every_suite_has_results_without_a_fault():
+    runs = publish.load_runs(ROOT)
+    assert set(runs) == set(suites.SUITES)
+    assert not any(run.faults() for run in runs.values())
 
 
 def test_the_readme_example_runs():
     names = run_example("README.md")
     assert names["probabilities"].sum(-1).tolist() == pytest.approx([1] * 8, rel=1e-5)
+    assert names["best"].equal(names["probabilities"].topk(50).values)
+
+
+def test_the_softmax_example_runs():
+    names = run_example("docs/softmax.md")
+    assert names["probabilities"].sum(-1).tolist() == pytest.approx([1] * 8, rel=1e-5)
     assert names["logits"].grad[:, 0].min() > 0.9
+
+
+def test_the_migration_example_runs():
+    """In a process of its own, as it changes what `import natten` finds."""
+    installed = [own.version for own in importlib.metadata.distributions(name="transformers")]
+    if installed[:1] != ["4.53.3"]:
+        pytest.skip("needs transformers 4.53.3")
+    check = "print(all(p.grad.any() for n, p in model.named_parameters() if n.endswith('rpb')))"
+    assert run_python("-c", f"{snippets('docs/migration.md', 'python')}\n{check}") == "True\n"
+
+
+def test_the_development_example_runs():
+    """Likewise, as asv would find its class."""
+    code = snippets("docs/development.md", "python") + "\nprint(*vars(Models))"
+    assert "track_4096x50257_bfloat16" in run_python("-c", code, cwd=ROOT).split()
 
 
 def test_the_attention_example_runs():
@@ -91,6 +152,7 @@ def test_the_matmul_example_runs():
     [
         ("softmax", "softmax"),
         ("attention", "na2d"),
+        ("attention", "na2d_qk"),
         ("selection", "topk"),
         ("hadamard", "hadamard_rotate"),
         ("matmul", "matmul"),
