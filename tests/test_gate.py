@@ -3,16 +3,14 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
 
-from checkout import BENCH, SOFTMAX, append, commit, git, new_repository, snapshot, substitute
+from checkout import BENCH, GATE, SOFTMAX, append, commit, git, new_repository, snapshot, substitute
 from harness import attempt, child_environment
 from rafters.bench.gate.process import Worker, WorkerError
 
-GATE = (sys.executable, "-m", "rafters", "gate")
 ONE_CASE = ("--cpu", "--filter", "128x256")
 
 

@@ -1,11 +1,10 @@
 """The steps of docs/development.md take a new operator to the gate and to asv."""
 
 import json
-import sys
 
 import pytest
 
-from checkout import BENCH, append, commit, new_repository, substitute
+from checkout import BENCH, GATE, append, commit, new_repository, substitute
 from harness import DEVICE, attempt, run_python
 
 OPERATOR = "packages/double/src/rafters/double/__init__.py"
@@ -65,7 +64,7 @@ def repository(tmp_path):
 def test_the_gate_measures_it_alone(repository):
     substitute(repository / OPERATOR, "x + x", "x * x")
     commit(repository)
-    command = (sys.executable, "-m", "rafters", "gate", "HEAD~", "HEAD")
+    command = (*GATE, "HEAD~", "HEAD")
     done = attempt(*command, *["--cpu"] * (DEVICE == "cpu"), cwd=repository)
     assert done.returncode == 1, done.stderr
     assert "| `double/sizes/small` | torch | **wrong**" in done.stdout

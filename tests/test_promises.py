@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, assert_accurate, assert_same_bits, on_backend
+from harness import COMPILER, DEVICE, assert_accurate, assert_same_bits, on_backend
 from operators import CASES, weights_for
 from rafters import attention, linalg, selection, softmax
 from rafters.bench.accuracy import matmul_tolerance, relative_error
@@ -244,7 +244,7 @@ def test_second_derivatives(case, backend):
 @each_call(traced=True)
 def test_it_compiles_once_for_all_sizes(case, backend):
     torch.compiler.reset()
-    compiler = "inductor" if ON_GPU and backend == "auto" else "aot_eager"
+    compiler = COMPILER if backend == "auto" else "aot_eager"
     compiled = torch.compile(
         lambda tensors: case(tensors, backend), fullgraph=True, dynamic=True, backend=compiler
     )

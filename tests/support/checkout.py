@@ -1,6 +1,7 @@
 """A throwaway git repository that holds this checkout's sources."""
 
 import shutil
+import sys
 
 from harness import ROOT, run
 
@@ -8,6 +9,15 @@ _SOURCES = ("packages", "asv_benches", "asv.conf.json", "pyproject.toml", "READM
 
 SOFTMAX = "packages/softmax/src/rafters/softmax"
 BENCH = "packages/bench/src/rafters/bench"
+
+_FEWER_ROUNDS = """
+import runpy
+from rafters.bench.gate import rule
+rule.SCREENING_ROUNDS = rule.DECIDING_ROUNDS = 1
+runpy.run_module("rafters", run_name="__main__")
+"""
+GATE = (sys.executable, "-c", _FEWER_ROUNDS, "gate")
+"""Each round imports torch twice. `test_gate_rule.py` tests the rule with its real rounds."""
 
 
 def new_repository(folder):

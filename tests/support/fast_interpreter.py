@@ -1,7 +1,6 @@
 """Spares Triton 3.6's interpreter three kinds of repeated work. No result changes."""
 
 import dataclasses
-import functools
 
 import triton
 from triton.language import core
@@ -58,4 +57,12 @@ def _remember_types():
         vars(self).update(tensors[type.name], handle=handle)
 
     core.block_type.__init__, core.tensor.__init__ = block_type, tensor
-    interpreter._get_np_dtype = functools.cache(interpreter._get_np_dtype)
+
+    find, found = interpreter._get_np_dtype, {}
+
+    def numpy_type(type):
+        if type.name not in found:
+            found[type.name] = find(type)
+        return found[type.name]
+
+    interpreter._get_np_dtype = numpy_type

@@ -18,6 +18,7 @@ from rafters.core.device import Gpu
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # C++ for the CPU takes a minute
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 H100 = Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233472)
@@ -141,6 +142,11 @@ def run(*command, **options):
 
 def run_python(*arguments, **options):
     return run(sys.executable, *arguments, **options)
+
+
+def to_compile(problems, gpu):
+    """For an older GPU, a machine without any compiles only the first: it has few cores."""
+    return problems if gpu.is_hopper or DEVICE == "cuda" else problems[:1]
 
 
 def assert_all_compile(script, gpu, table, absent):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attention_checks import meta, problems_on
-from harness import A100, H100, disassembly, run_python, unset_uniform_registers
+from harness import A100, H100, disassembly, run_python, to_compile, unset_uniform_registers
 from rafters.attention.triton import plans
 from rafters.attention.unfused import registration as unfused
 from rafters.attention.unfused.triton import plans as unfused_plans
@@ -72,16 +72,20 @@ def unfused_launches(gpu, q, window):
 def compile_all(gpu):
     """Prints each kernel's name once it has passed. Triton must not be interpreting."""
     channels_first = meta(1, 128, 26, 13, 1).movedim(1, -1)
-    for group in (
-        launches(gpu, meta(2, 56, 56, 2, 32), 7, extras=True),
+    every_kernel = [
+        *launches(gpu, meta(2, 56, 56, 2, 32), 7, extras=True),
+        *unfused_launches(gpu, meta(2, 2, 56, 56, 32), 7),
+    ]
+    groups = [
+        every_kernel,
         launches(gpu, meta(2, 500, 2, 128), 400),
         launches(gpu, meta(1, 30, 30, 30, 2, 128), 9),
         launches(gpu, meta(2, 20, 20, 2, 256), 7),
         launches(gpu, meta(2, 20, 20, 2, 128, dtype=F32), 5),
         launches(gpu, meta(1, 26, 13, 1, 128), 7, k=channels_first, v=meta(1, 26, 13, 1, 32)),
-        unfused_launches(gpu, meta(2, 2, 56, 56, 32), 7),
         unfused_launches(gpu, meta(2, 2, 100, 256, dtype=F32), 5),
-    ):
+    ]
+    for group in to_compile(groups, gpu):
         for launch in group:
             assert launch.compiled().metadata.shared <= SHARED_BYTES[gpu]
             assert not unset_uniform_registers(disassembly(launch.cubin()))

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from attention_checks import each_kernel, oracle
-from harness import DEVICE, normal, on_backend
+from harness import COMPILER, DEVICE, normal, on_backend
 from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
 
 
@@ -112,8 +112,7 @@ def test_compiles_once_for_all_shapes(backend):
         return merge_attentions([near[0], far[0]], [near[1], far[1]])[0]
 
     torch.compiler.reset()
-    compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=COMPILER)
     for stance, shape in [("default", (11, 3)), ("fail_on_recompile", (9, 4))]:
         tensors = [*leaves(*shape), normal(2, 5).requires_grad_()]
         with torch.compiler.set_stance(stance):

@@ -14,6 +14,7 @@ from hadamard_checks import (
     random_signs,
 )
 from harness import (
+    COMPILER,
     DEVICE,
     DTYPES,
     assert_accurate,
@@ -95,7 +96,7 @@ def test_a_result_never_aliases_the_input(backend):
 
     torch.compiler.reset()
     x = torch.tensor([1.0, 0], device=DEVICE)
-    assert torch.compile(model, fullgraph=True)(x).tolist() == [2, 1]
+    assert torch.compile(model, fullgraph=True, backend=COMPILER)(x).tolist() == [2, 1]
     assert x.tolist() == [1, 0]
     assert hadamard_transform(x[:1], backend=backend).data_ptr() != x.data_ptr()
 
@@ -153,7 +154,7 @@ def assert_same_model(model, inputs):
 
 def test_compile_once_for_all_sizes():
     torch.compiler.reset()
-    compiled = torch.compile(Model(), fullgraph=True, dynamic=True)
+    compiled = torch.compile(Model(), fullgraph=True, dynamic=True, backend=COMPILER)
     for stance, sizes in (("default", (6, 96)), ("fail_on_recompile", (9, 256))):
         with torch.compiler.set_stance(stance):
             assert_same_model(compiled, model_inputs(*sizes))

@@ -16,6 +16,7 @@ from harness import (
     assert_compiles_once,
     disassembly,
     resource_usage,
+    to_compile,
     unset_uniform_registers,
 )
 from matmul_checks import MODES
@@ -51,6 +52,7 @@ def compile_all(gpu):
         problem_of(gpu, 4096, 4096, 4096, "tf32"),
         problem_of(gpu, 67, 35, 131, "float16", "a"),
     ]
+    problems = to_compile(problems, gpu)
     for row in TABLE[1:]:
         served = [problem for problem in problems if not refusal(row, problem)]
         for launch in (launch for problem in served for launch in launches(problem, row.name)):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, assert_same_bits, each, each_family, normal, run_python
+from harness import COMPILER, DEVICE, assert_same_bits, each, each_family, normal, run_python
 from matmul_checks import MODES, operands, torch_rounding
 from rafters.bench.accuracy import relative_error
 from rafters.linalg import matmul
@@ -141,7 +141,7 @@ def assert_same_model(model, inputs):
 
 def test_compile_once_for_all_sizes():
     torch.compiler.reset()
-    compiled = torch.compile(Model(), fullgraph=True, dynamic=True)
+    compiled = torch.compile(Model(), fullgraph=True, dynamic=True, backend=COMPILER)
     for stance, sizes in (("default", (2, 6, 40, 9)), ("fail_on_recompile", (3, 11, 200, 32))):
         with torch.compiler.set_stance(stance):
             assert_same_model(compiled, model_inputs(*sizes))

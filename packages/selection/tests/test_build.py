@@ -15,6 +15,7 @@ from harness import (
     assert_all_compile,
     assert_compiles_once,
     resource_usage,
+    to_compile,
 )
 from rafters.core.backend import choose, refusal
 from rafters.selection.dispatch import TABLE
@@ -40,6 +41,7 @@ def compile_all(gpu):
         indices(gpu, (640, 197, 4), 40, F16, sort=True),
         values(gpu, (64, 256), 8, BF16, largest=False),
     ]
+    problems = to_compile(problems, gpu)
     for row in TABLE[:-1]:
         served = [problem for problem in problems if not refusal(row, problem)]
         cubins = [step.launch.cubin() for problem in served for step in row.plan(problem).steps]

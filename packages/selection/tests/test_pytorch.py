@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, each_family
+from harness import COMPILER, DEVICE, each_family
 from rafters.selection import ops, topk, topk_indices
 from rafters.selection.compat import TopkSelectorOp, fast_topk_v2
 from selection_checks import each_backend, each_kernel, width_for
@@ -114,7 +114,7 @@ def model_inputs(rows, width):
 
 def test_compile_once_for_all_sizes():
     torch.compiler.reset()
-    compiled = torch.compile(Model(), fullgraph=True, dynamic=True)
+    compiled = torch.compile(Model(), fullgraph=True, dynamic=True, backend=COMPILER)
     for stance, sizes in (("default", (6, 40)), ("fail_on_recompile", (9, 700))):
         x, ends = model_inputs(*sizes)
         with torch.compiler.set_stance(stance):

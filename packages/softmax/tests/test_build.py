@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness import A100, H100, assert_all_compile, assert_compiles_once, resource_usage
+from harness import A100, H100, assert_all_compile, assert_compiles_once, resource_usage, to_compile
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -28,6 +28,7 @@ def compile_all(gpu):
             problem(gpu, (64, 197), BF16, backward=backward, scale=-2.0, log=True),
             problem(gpu, (4, 99, 5), F16, backward=backward, scale=1e30, result=F32),
         ]
+        problems = to_compile(problems, gpu)
         for row in table[:-1]:
             served = [p for p in problems if not refusal(row, p)]
             sizes = [resource_usage(row.plan(p).launches[0].cubin())["REG"] for p in served]

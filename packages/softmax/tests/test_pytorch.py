@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, DTYPES, assert_accurate, on_backend, peak_of
+from harness import COMPILER, DEVICE, DTYPES, assert_accurate, on_backend, peak_of
 from rafters.softmax import log_softmax, softmax
 from softmax_checks import FORWARD, oracle
 
@@ -121,8 +121,7 @@ def test_compiles_once_for_all_shapes(backend):
         return softmax(x + 1, scale=0.5, backend=backend) * log_softmax(x, 0, backend=backend)
 
     torch.compiler.reset()
-    compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=COMPILER)
     for stance, shape in [("default", (5, 33)), ("fail_on_recompile", (9, 700))]:
         x, grad = leaf(*shape), torch.randn(shape, device=DEVICE)
         with torch.compiler.set_stance(stance):
