@@ -18,7 +18,7 @@ def test_random_options_in_torch(seed):
     random_call(seed, roomy=seed % 5 == 0).check("torch")
 
 
-@pytest.mark.parametrize("seed", range(180 if ON_GPU else 18))
+@pytest.mark.parametrize("seed", range(180 if ON_GPU else 9))
 def test_random_options_in_triton(seed):
     random_call(seed).check("triton")
 

@@ -17,6 +17,13 @@ def backend(request):
     return request.param
 
 
+# Tracing does not depend on the kernel, so it need not wait for Triton's interpreter.
+each_traced = pytest.mark.parametrize(
+    "backend",
+    ["torch", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("triton", "cuda"))],
+)
+
+
 def leaves(length=12, batch=1, dim=32):
     return [normal(batch, length, 2, dim).requires_grad_() for _ in range(3)]
 
@@ -91,6 +98,7 @@ def test_one_tensor_three_times_finds_its_plan_again():
 
 
 @pytest.mark.parametrize("extras", [False, True])
+@each_traced
 def test_opcheck(backend, extras):
     more = [normal(*shape).requires_grad_() for shape in ((2, 5), (1, 2, 2, 32), (1, 2, 2, 32))]
     rest = (more[0], normal(1, 12) < 1, *more[1:]) if extras else (None,) * 4
@@ -105,6 +113,7 @@ def test_opcheck(backend, extras):
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
 
 
+@each_traced
 def test_compiles_once_for_all_shapes(backend):
     def model(q, k, v, rpb):
         near = na1d(q + 1, k, v, 3, rpb=rpb, return_lse=True, backend=backend)

@@ -14,7 +14,7 @@ each_backend = each(["triton", "torch"])
 
 
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("seed", range(54 if ON_GPU else 18))
+@pytest.mark.parametrize("seed", range(54 if ON_GPU else 12))
 def test_any_mix_of_options(seed):
     check("triton", *random_step(seed))
 

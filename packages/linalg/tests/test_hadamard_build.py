@@ -21,6 +21,7 @@ from harness import (
     assert_compiles_once,
     assert_same_bits,
     resource_usage,
+    to_compile,
 )
 from rafters.core.backend import choose, refusal
 from rafters.core.compiler import Program
@@ -53,6 +54,7 @@ def compile_all(gpu):
         problem_of(gpu, 9, 1536, F16, 96),
         problem_of(gpu, 9, 80, F32),
     ]
+    problems = to_compile(problems, gpu)
     for row in TABLE[:-1]:
         served = [problem for problem in problems if not refusal(row, problem)]
         cubins = [launch.cubin() for problem in served for launch in launches(problem, row.name)]

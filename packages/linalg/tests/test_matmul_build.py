@@ -65,7 +65,12 @@ def compile_all(gpu):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "absent"), [("H100", []), ("A100", HOPPER_ONLY), ("SMALL_AMPERE", HOPPER_ONLY)]
+    ("gpu", "absent"),
+    [
+        ("H100", []),
+        pytest.param("A100", HOPPER_ONLY, marks=pytest.mark.gpu),
+        ("SMALL_AMPERE", HOPPER_ONLY),
+    ],
 )
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, TABLE, absent)

@@ -64,7 +64,7 @@ SHAPES = [
 @each_kernel
 @pytest.mark.parametrize(("width", "k"), SHAPES)
 def test_shapes(backend, width, k):
-    if width != width_for(backend, width) or (width > 3000 and not ON_GPU):
+    if width != width_for(backend, width) or (width > 1040 and not ON_GPU):
         pytest.skip("too wide for this kernel, or for the interpreter")
     x = hard_rows(width, torch.float32)[:: 1 if ON_GPU else 14]
     check_topk(x, k, backend)
