@@ -17,9 +17,16 @@ def shipped(folders):
 
 
 def install(requirement, target):
+    """Checks that the copy is whole and runs. Returns where and how to run more on it."""
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile")
     run_python("-m", "pip", "install", *offline, "--target", target, requirement)
     assert shipped([target / "rafters"]) == shipped(ROOT.glob("packages/*/src/rafters"))
+
+    outside = {"cwd": target.parent, "PYTHONPATH": target}
+    where = run_python("-c", "import rafters.softmax as s; print(s.__file__)", **outside)
+    assert where.startswith(str(target))
+    assert "GB/s" in run(sys.executable, target / "bin/rafters", "bench", "--quick", **outside)
+    return outside
 
 
 def assert_example_works(example, **where):
@@ -32,12 +39,7 @@ def test_an_installed_wheel_runs_the_command_and_every_example(tmp_path):
     repository, target = new_repository(tmp_path / "repository"), tmp_path / "site"
     run_python("-m", "hatchling", "build", "--target", "wheel", cwd=repository)
     (wheel,) = repository.glob("dist/*-py3-none-any.whl")
-    install(wheel, target)
-
-    outside = {"cwd": tmp_path, "PYTHONPATH": target}
-    where = run_python("-c", "import rafters.softmax as s; print(s.__file__)", **outside)
-    assert where.startswith(str(target))
-    assert "GB/s" in run(sys.executable, target / "bin/rafters", "bench", "--quick", **outside)
+    outside = install(wheel, target)
     assert len(EXAMPLES) >= 3
     for example in EXAMPLES:
         assert_example_works(shutil.copy(example, tmp_path), **outside)
