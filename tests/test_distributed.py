@@ -43,10 +43,10 @@ def whole(x):
 def compare(case, mesh, *letters, stays=True, run=None, **sizes):
     """With the call on plain tensors, gradients included. Returns the sharded results."""
     tensors = case.make(torch.float64, **sizes)
-    leaves = spread(case, tensors, mesh, *letters)
-    floats = [x.detach().requires_grad_(case.differentiable) for x in leaves.values()
-              if x.is_floating_point()]  # fmt: skip
-    leaves |= zip([k for k, x in leaves.items() if x.is_floating_point()], floats, strict=True)
+    leaves = {
+        name: x.detach().requires_grad_(case.differentiable and x.is_floating_point())
+        for name, x in spread(case, tensors, mesh, *letters).items()
+    }
     with CommDebugMode() as traffic:
         results = case(leaves, "auto")
     assert (traffic.get_total_counts() == 0) == stays, (case, letters, traffic.get_comm_counts())
@@ -56,6 +56,7 @@ def compare(case, mesh, *letters, stays=True, run=None, **sizes):
     found = [whole(x) for x in results]
     if case.differentiable:
         varied = [x for x in found if x.is_floating_point()]
+        floats = [x for x in leaves.values() if x.requires_grad]
         found += map(whole, torch.autograd.grad(varied, floats, [*map(weights_for, varied)]))
     expected = case.step(tensors, "auto")
     assert_close(found, list(expected), msg=lambda text: f"{case} over {letters}: {text}")
@@ -152,10 +153,9 @@ def check_the_kernels(_):
     """Local tensors on one GPU, which gloo is never asked to move."""
     mesh = init_device_mesh("cuda", (2,), backend_override={0: "gloo"})
     for case in CASES:
-        tensors = case.make(torch.float16, b=4)
-        own = {k: x.to_local() if isinstance(x, DTensor) else x
-               for k, x in spread(case, tensors, mesh, "b").items()}  # fmt: skip
-        found = [x.to_local() for x in case(spread(case, tensors, mesh, "b"), "auto")]
+        shards = spread(case, case.make(torch.float16, b=4), mesh, "b")
+        own = {k: x.to_local() if isinstance(x, DTensor) else x for k, x in shards.items()}
+        found = [x.to_local() for x in case(shards, "auto")]
         assert_close(found, list(case(own, "auto")), atol=0, rtol=0)
     check_training(mesh, "cuda")
 

@@ -48,8 +48,10 @@ def cast(tensors, dtype):
 def assert_right(case, tensors, found):
     """`found` holds the results of a call, and perhaps its gradients."""
     count = len(plain := case(tensors, "torch"))
-    run = case.step if len(found) > count else case
-    plain, exact = run(tensors, "torch"), run(cast(tensors, torch.float64), "torch")
+    run = case
+    if len(found) > count:
+        run, plain = case.step, case.step(tensors, "torch")
+    exact = run(cast(tensors, torch.float64), "torch")
     if case.function is linalg.hadamard_quantize:
         found, plain = (
             [(q.unflatten(-1, (-1, 128)) * s[..., None]).flatten(-2)] for q, s in (found, plain)

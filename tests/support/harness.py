@@ -26,8 +26,13 @@ A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167
 SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_per_sm=102400)
 
 
+def current_gpu():
+    """As plans see it, which `--as-gpu` changes. None without one."""
+    return device.gpu_of(torch.empty(0, device=DEVICE).device)
+
+
 def is_hopper():
-    gpu = device.gpu_of(torch.empty(0, device=DEVICE).device)
+    gpu = current_gpu()
     return gpu is not None and gpu.is_hopper
 
 

@@ -2,15 +2,13 @@
 
 import torch
 
-from harness import DEVICE, each
+from harness import DEVICE, current_gpu, each, is_hopper
 from rafters.bench.suites.topk.scores import DISTRIBUTIONS, fill
 from rafters.core import backends
-from rafters.core.device import gpu_of
 from rafters.selection import topk, topk_indices
 
 WARP_WIDTH = 512
-_GPU = gpu_of(torch.empty(0, device=DEVICE).device)
-RESIDENT_WIDTH = 2**15 * (1 if not (_GPU and _GPU.is_hopper) else 16 if _GPU.sm_count > 120 else 8)
+RESIDENT_WIDTH = 2**15 * (1 if not is_hopper() else 16 if current_gpu().sm_count > 120 else 8)
 KERNELS = [name for name in backends("topk") if name != "torch"]
 ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
 
