@@ -87,9 +87,10 @@ def test_commands_have_their_options_and_targets(page):
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
 
 
-def test_every_suite_has_results_without_a_fault():
+def test_every_suite_has_faultless_results_of_one_card_and_source():
     runs = publish.load_runs(ROOT)
     assert set(runs) == set(suites.SUITES)
+    assert len({(run.device, run.source_hash) for run in runs.values()}) == 1
     assert not any(run.faults() for run in runs.values())
 
 
