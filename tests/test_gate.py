@@ -1,6 +1,7 @@
 """`rafters gate` on real commits. The slowdowns are huge, because the tests share the machine."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,6 +11,7 @@ import pytest
 from checkout import BENCH, GATE, SOFTMAX, append, commit, git, new_repository, snapshot, substitute
 from harness import attempt, child_environment
 from rafters.bench.gate.process import Worker, WorkerError
+from rafters.bench.suites import SUITES
 
 ONE_CASE = ("--cpu", "--filter", "128x256")
 
@@ -48,6 +50,14 @@ def test_a_slowdown_fails_though_the_head_shrinks_the_workload(repository):
     assert "**slower**" in row(done, "softmax/cpu/128x256-float32")
     assert "uncommitted changes were not measured" in done.stdout
     assert snapshot(repository) == files
+
+
+def test_a_change_to_core_is_judged_on_every_suite(repository):
+    append(repository / "packages/core/src/rafters/core/operator.py", "del Operator.call\n")
+    commit(repository)
+    done = gate(repository, "HEAD~", "HEAD", "--cpu")
+    assert done.returncode == 1, done.stderr
+    assert set(re.findall(r"`(\w+)/.*\*\*failed\*\*.*'call'", done.stdout)) == set(SUITES)
 
 
 def test_an_accepted_slowdown_passes_and_shows(repository):
