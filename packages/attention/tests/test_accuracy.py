@@ -1,4 +1,8 @@
-"""Outputs and all gradients against the dense float64 oracle, and against NATTEN."""
+"""Outputs and all gradients against the dense float64 oracle, and against NATTEN.
+
+A new seed may fail by a little: on a few dozen tokens, float32 gradients reach 1.16 times their
+bound (the worst of 40 random draws, in Triton's interpreter).
+"""
 
 from functools import partial
 

@@ -1,4 +1,9 @@
-"""float32 is as accurate as cuBLAS's, on any kind of data, whatever PyTorch's switches say."""
+"""float32 is as accurate as cuBLAS's, whatever PyTorch's switches say.
+
+The exception is a sum of mixed signs in which one term dwarfs all others. On an H100, `cuda.wgmma`
+and `triton.mma` leave up to 3 such elements in 10,000 over their bound, by up to 2 times, and the
+largest error is up to 1.2 times its bound.
+"""
 
 import pytest
 import torch
