@@ -1,10 +1,22 @@
 """Values that a split into float16 cannot hold give what float32 arithmetic gives."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from harness import DEVICE, assert_same_bits, each, normal
-from matmul_checks import CROWD, KERNELS, MODES, check, each_kernel_and_mode, operands, padded
+from matmul_checks import (
+    CROWD,
+    KERNELS,
+    MODES,
+    assert_near,
+    check,
+    each_kernel_and_mode,
+    operands,
+    padded,
+    torch_rounding,
+)
 from rafters.linalg import matmul
 
 INF, NAN, LARGEST = torch.inf, torch.nan, torch.finfo(torch.float32).max
@@ -53,6 +65,31 @@ def test_nan_and_infinity_stay_in_their_lines(backend, mode):
     finite = result.isfinite()
     assert finite.sum() == 2 * (SIDE - 1) ** 2
     assert_same_bits(result[finite], clean[finite])
+
+
+@pytest.mark.parametrize("switches", [nullcontext, torch_rounding])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+class TestHalvesOnTheCpu:
+    """Where the CPU has AMX, PyTorch's own bfloat16 product fails these."""
+
+    @pytest.mark.parametrize("depth", [33, 264])
+    def test_a_nan_stays_in_its_row(self, depth, dtype, switches):
+        a, b, grad = (torch.randn(2, depth, depth).to(dtype) for _ in range(3))
+        a[0, 3, 0], a[1, 9, 1], grad[0, 3, 0] = INF, NAN, NAN
+        with switches():
+            into = matmul(a, b, out=torch.empty_like(a))
+            result = matmul(a.requires_grad_(), b)
+            result.backward(grad)
+        assert_near(result, a, b)
+        assert_same_bits(into, result)
+        assert_near(a.grad, grad, b.mT)
+
+    def test_a_subnormal_is_not_zero(self, dtype, switches):
+        small = torch.finfo(dtype).tiny / 4
+        a, b = torch.full((64, 64), small, dtype=dtype), torch.ones(64, 64, dtype=dtype)
+        b[0, 0] = INF
+        with switches():
+            assert matmul(a, b).tolist() == [[INF, *[64 * small] * 63]] * 64
 
 
 @each(["cuda.wgmma", "triton.mma"])

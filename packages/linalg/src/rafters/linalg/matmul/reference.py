@@ -15,7 +15,10 @@ def product(a: Tensor, b: Tensor, out: Tensor | None = None, *, precision: str) 
             return product(a, b, out, precision=precision)
     # For TF32 on a CPU too: there the switches may mean bfloat16.
     must_be_true = precision == "fp32" or kind == "cpu"
-    if a.dtype == torch.float32 and must_be_true and torch_rounds_float32(kind):
+    if kind == "cpu" and a.dtype in (torch.bfloat16, torch.float16):
+        # With AMX, PyTorch's product flushes subnormals and lets a NaN spoil the row before.
+        result = product(a.float(), b.float(), precision=precision).to(a.dtype)
+    elif a.dtype == torch.float32 and must_be_true and torch_rounds_float32(kind):
         result = torch.matmul(a.double(), b.double()).float()
     elif out is not None and out.is_contiguous() and a.ndim > 1:  # it would resize a vector's
         return torch.matmul(a, b, out=out)
