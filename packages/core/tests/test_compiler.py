@@ -1,6 +1,7 @@
 """Compilation and its disk cache. None of this needs a GPU."""
 
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -71,6 +72,20 @@ def test_an_unwritable_cache_costs_only_recompiles(program, caplog, monkeypatch)
     assert compilations(caplog) == 3
 
 
+def test_a_users_files_in_the_cache_folder_stay(program, monkeypatch):
+    """cuda.core sweeps old files from `tmp`, and evicts from `entries` when it is full."""
+    monkeypatch.setattr("rafters.core.cache._MAX_BYTES", 1)
+    files = [cache_dir() / name for name in ("notes.txt", "tmp/notes.txt", "entries/a/notes.txt")]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+        os.utime(file, (0, 0))
+    program.cubin()
+    assert [file.read_text() for file in files] == ["mine"] * 3
+    added = {path.name for path in cache_dir().iterdir()} - {"notes.txt", "tmp", "entries"}
+    assert added == {"rafters-cubins"}
+
+
 def test_processes_share_the_cache(program):
     script = (
         "import logging, sys, torch; from pathlib import PosixPath\n"
@@ -89,7 +104,21 @@ def test_missing_headers_name_their_package(monkeypatch):
     assert "install nvidia-cuda-cccl" in missing_headers(("cccl",))
 
 
-def test_cache_folder(monkeypatch, tmp_path):
-    monkeypatch.delenv("RAFTERS_CACHE_DIR", raising=False)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache_dir() == tmp_path / "rafters"
+@pytest.mark.parametrize(
+    ("ours", "xdg", "expected"),
+    [
+        ("", "", "/home/u/.cache/rafters"),
+        ("", "/x", "/x/rafters"),
+        ("", "~/x", "/home/u/x/rafters"),
+        ("/y", "/x", "/y"),
+        ("~/y", "/x", "/home/u/y"),
+    ],
+)
+def test_cache_folder(monkeypatch, ours, xdg, expected):
+    for name, value in {
+        "HOME": "/home/u",
+        "RAFTERS_CACHE_DIR": ours,
+        "XDG_CACHE_HOME": xdg,
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert str(cache_dir()) == expected

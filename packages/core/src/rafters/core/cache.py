@@ -7,6 +7,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+# cuda.core's cache deletes files below the folder that it is given, and `cache_dir()` may be a
+# folder that the user shares with other things.
+_OWN_SUBFOLDER = "rafters-cubins"
 _MAX_BYTES = 1 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -15,24 +18,25 @@ _log = logging.getLogger("rafters")
 
 def cache_dir() -> Path:
     """`$RAFTERS_CACHE_DIR`, or `rafters` in the user's cache folder."""
-    if chosen := os.environ.get("RAFTERS_CACHE_DIR"):
-        return Path(chosen)
-    # Unlike Path.home(), expanduser does not raise for a user who has no home.
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rafters"
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = os.environ.get("RAFTERS_CACHE_DIR") or os.path.join(caches, "rafters")
+    # Unlike Path.expanduser, this does not raise for a user who has no home.
+    return Path(os.path.expanduser(chosen))
 
 
 def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built and stored first if they are missing or damaged."""
     from cuda.core.utils import FileStreamProgramCache
 
+    folder = cache_dir() / _OWN_SUBFOLDER
     with contextlib.suppress(OSError, KeyError):
-        entry: bytes = FileStreamProgramCache(cache_dir())[key]
+        entry: bytes = FileStreamProgramCache(folder)[key]
         payload = entry[:-_DIGEST_BYTES]
         if entry == _sealed(key, payload):
             return payload
     payload = build()
     try:
-        FileStreamProgramCache(cache_dir(), max_size_bytes=_MAX_BYTES)[key] = _sealed(key, payload)
+        FileStreamProgramCache(folder, max_size_bytes=_MAX_BYTES)[key] = _sealed(key, payload)
     except OSError as error:
         _log.info("cannot write to the kernel cache: %s", error)
     return payload
