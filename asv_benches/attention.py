@@ -53,6 +53,26 @@ class UnfusedBackward(Tracked, suite="attention", series="unfused_backward"):
         return self.measure()
 
 
+class Layers(Tracked, suite="attention", series="layers"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class LayersBackward(Tracked, suite="attention", series="layers_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Options(Tracked, suite="attention", series="options"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class OptionsBackward(Tracked, suite="attention", series="options_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Cpu(Tracked, suite="attention", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()

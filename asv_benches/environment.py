@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from asv import util
+from asv.console import log
 from asv.environment import Environment
 
+from . import REPLAYED
+
 _BENCH_SOURCES = Path(__file__).resolve().parents[1] / "packages/bench/src"
+_PRINT_WARNINGS = "from rafters.bench import baselines; print(*baselines.warnings_for(), sep='\\n')"
 
 
 class Sources(Environment):  # type: ignore[misc]
     tool_name = "sources"
     matches_python_fallback = False
+    _has_warned = False
 
     def __init__(self, conf: Any, python: str, requirements: Any, variables: Any) -> None:
         self._requirements = requirements  # asv reads this before it sets it
@@ -37,6 +42,15 @@ class Sources(Environment):  # type: ignore[misc]
         self.checkout_project(repo, commit_hash)
         self._set_build_dirs(self._build_root, None)
         self._set_installed_commit_hash(commit_hash)
+        if not self._has_warned and REPLAYED not in os.environ:
+            self._has_warned = True
+            self._warn_of_missing_baselines()
+
+    def _warn_of_missing_baselines(self) -> None:
+        """asv hides what a benchmark prints. A child asks, so that this process holds no GPU."""
+        printed = self.run(["-c", _PRINT_WARNINGS], valid_return_codes=None)
+        for line in filter(None, printed.splitlines()):
+            log.warning(line)
 
     def run(self, args: list[str], **options: Any) -> Any:
         packages = sorted(Path(self._build_root).glob("packages/*/src"))

@@ -28,6 +28,11 @@ class Variants(Tracked, suite="hadamard", series="variants"):
         return self.measure()
 
 
+class Backward(Tracked, suite="hadamard", series="backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Kernels(Tracked, suite="hadamard", series="kernels"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -28,6 +28,11 @@ class Data(Tracked, suite="matmul", series="data"):
         return self.measure()
 
 
+class Backward(Tracked, suite="matmul", series="backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Loop(Tracked, suite="matmul", series="loop"):
     def setup_cache(self) -> Cases:
         return self.measure()

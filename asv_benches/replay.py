@@ -6,13 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+from asv.console import log
+
 from rafters.bench import commits, results
 from rafters.bench.fingerprint import fingerprint
 from rafters.bench.results import ResultFileError, Run
 from rafters.bench.suites import SUITES
 
-from . import history
-from .tracking import REPLAYED, Tracked, trackers
+from . import REPLAYED, history
+from .tracking import Tracked, trackers
 
 _SEARCHED_COMMITS = 200
 
@@ -20,13 +22,18 @@ _SEARCHED_COMMITS = 200
 def replay(conf: Any, file: Path, revision: str | None) -> int:
     """Returns asv's exit code. A file is refused before anything is stored."""
     run = results.load(file)
-    commit = _commit_of(file, run, revision, conf.branches[0])
     benchmarks = _benchmarks(file, run)
+    commit = _commit_of(file, run, revision, conf.branches[0])
     # asv draws a line for each Python version, so it must be the measuring machine's.
     python = re.match(r"\d+\.\d+", run.versions.get("python", ""))
     machine = history.machine_of(run.device)
     if not python or not machine:
         raise ResultFileError(f"{file} is damaged: it lacks its device or its Python version")
+    lacking = (
+        m for _, case in run.named_cases() for m in case.measurements if m.status == "missing"
+    )
+    for name in dict.fromkeys(m.implementation for m in lacking):
+        log.warning(f"the baseline {name} was missing where {file} was measured")
     os.environ[REPLAYED] = str(file.resolve())
     try:
         return history.run(
@@ -44,11 +51,18 @@ def _commit_of(file: Path, run: Run, revision: str | None, branch: str) -> str:
         candidates = [commits.resolve(revision)]
         place = f"{revision} ({candidates[0][:8]})"
     for commit in candidates:
-        if fingerprint(commits.sources(commit)) == run.source_hash:
+        if _has_measured(run, commits.sources(commit)):
             return commit
     raise ResultFileError(
         f"{file} is from another commit: the sources that it measured are not those of {place}"
     )
+
+
+def _has_measured(run: Run, sources: dict[str, bytes]) -> bool:
+    if not run.suite_hashes:  # an older file, which has only the hash of all packages
+        return fingerprint(sources) == run.source_hash
+    suites = {series.suite for series in run.series} & set(SUITES)
+    return all(fingerprint(sources, suite) == run.suite_hashes.get(suite) for suite in suites)
 
 
 def _benchmarks(file: Path, run: Run) -> list[str]:

@@ -18,6 +18,11 @@ class Backward(Tracked, suite="softmax", series="backward"):
         return self.measure()
 
 
+class VariantsBackward(Tracked, suite="softmax", series="variants_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Variants(Tracked, suite="softmax", series="variants"):
     def setup_cache(self) -> Cases:
         return self.measure()

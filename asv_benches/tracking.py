@@ -1,6 +1,5 @@
 """Turns a series of workloads into asv benchmarks: one graph each, a line per implementation."""
 
-import importlib
 import math
 import os
 import re
@@ -11,13 +10,12 @@ from typing import Any, ClassVar
 
 from rafters.bench import results
 from rafters.bench.results import Case, Measurement
-from rafters.bench.suites import SUITES
+from rafters.bench.suites import SUITES, package_of
 from rafters.bench.workload import ALL_CEILINGS, OURS, Series, Workload, is_baseline, is_ours
 
-Cases = dict[str, Case]
+from . import REPLAYED
 
-REPLAYED = "_RAFTERS_REPLAYED"
-"""The environment variable in which `replay.py` names a run that it has checked."""
+Cases = dict[str, Case]
 
 
 class Tracked(ABC):
@@ -107,6 +105,6 @@ def _predates(suite: str) -> bool:
     """Whether the commit lacks the suite's package, which would then come from the working tree."""
     if not (checkout := os.environ.get("ASV_BUILD_DIR")):
         return False
-    package = importlib.import_module(f"rafters.bench.suites.{suite}").PACKAGE
+    package = package_of(suite)
     folders = (f"packages/*/src/{name.replace('.', '/')}" for name in ("rafters.core", package))
     return not all(any(Path(checkout).glob(folder)) for folder in folders)

@@ -9,6 +9,7 @@ import torch
 
 from rafters.bench import baselines, judge, runner, suites, timer
 from rafters.bench.environment import source_hash
+from rafters.bench.fingerprint import fingerprint
 from rafters.bench.suites.softmax.job import Job
 
 (CPU,) = suites.select(["softmax"], "cpu", containing="128x256")
@@ -135,3 +136,25 @@ def test_source_hash_covers_kernels_but_not_the_bench(tmp_path):
 
 def test_an_error_is_summarised_in_one_plain_line():
     assert baselines.summary(OSError("\n\x1b[91mno\x1b[0m room\nmore")) == "OSError: no room"
+
+
+@pytest.mark.parametrize(
+    ("file", "outdated"),
+    [
+        ("core/launch.py", list(suites.SUITES)),
+        ("selection/cuda/warp.cu", ["topk"]),
+        ("linalg/matmul/ops.py", ["matmul"]),
+        ("linalg/__init__.py", ["hadamard", "matmul"]),
+        ("softmax2/ops.py", []),
+        ("bench/timer.py", []),
+    ],
+)
+def test_a_suites_hash_covers_its_package_and_core(file, outdated):
+    changed = [s for s in suites.SUITES if fingerprint({file: b"a"}, s) != fingerprint({}, s)]
+    assert changed == outdated
+
+
+def test_an_unchecked_case_needs_no_oracle(monkeypatch):
+    monkeypatch.delattr(Job, "oracle")
+    ours = runner.measure_case(CPU, CPU.workloads[0], 1, check=False).of("rafters")
+    assert (ours.status, ours.detail, ours.error, len(ours.samples)) == ("ok", "torch", None, 1)

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import importlib.metadata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -17,12 +19,18 @@ class Baseline:
     distribution: str
     modules: tuple[str, ...]
     is_locked: bool = True
-    """Whether `baselines.lock` brings it."""
+    """Whether `INSTALL_COMMAND` brings it."""
     function: str = ""
     """If set, any one of the modules will do that has this."""
     lowers_clocks: bool = False
     """It draws so much power that whatever took turns with it would run slowly."""
+    needs_gpu: bool = False
+    """Its modules import only where there is one."""
 
+
+INSTALL_COMMAND = "python scripts/install_baselines.py"
+TRACKED = ("natten", "torch", "sgl_kernel")
+"""No run may lack one of these without saying so."""
 
 _SGLANG = Baseline("sglang", ("sglang.kernels.ops.attention.dsv4",), is_locked=False)
 _SGLANG_HADAMARD = Baseline(
@@ -38,10 +46,10 @@ BASELINES = {
     "liger": Baseline("liger-kernel", ("liger_kernel.ops",)),
     "liger cutedsl": Baseline("liger-kernel", ("liger_kernel.functional", "cutlass")),
     "quack": Baseline("quack-kernels", ("quack",)),
-    "natten": Baseline("natten", ("natten.libnatten",), is_locked=False),  # not its fallback
+    "natten": Baseline("natten", ("natten.libnatten",), needs_gpu=True),  # not its fallback
     "flex": Baseline("triton", ("triton",)),
     FUSED: Baseline("triton", ("triton",)),
-    "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), is_locked=False),
+    "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), needs_gpu=True),
     "sglang paged": _SGLANG,
     "sglang ragged": _SGLANG,
     "sglang": _SGLANG_HADAMARD,
@@ -74,6 +82,25 @@ def why_missing(name: str) -> str | None:
     except Exception as error:  # a library built for another torch raises anything
         return f"{summary(error)} (it comes with {baseline.distribution})"
     return None
+
+
+def why_unready(name: str) -> str | None:
+    """As `why_missing`, but without a GPU it is enough that one which needs a GPU is installed."""
+    baseline = BASELINES[name]
+    if not baseline.needs_gpu or torch.cuda.is_available():
+        return why_missing(name)
+    is_installed = any(importlib.metadata.distributions(name=baseline.distribution))
+    return None if is_installed else f"{baseline.distribution} is not installed"
+
+
+def warnings_for(implementations: Iterable[str] = TRACKED) -> list[str]:
+    """A sentence for each tracked baseline among these that is not ready."""
+    return [
+        f"the baseline {name} is missing, so nothing is compared with it: {reason}. "
+        f"In a checkout, `{INSTALL_COMMAND}` installs it."
+        for name in dict.fromkeys(implementations)
+        if name in TRACKED and (reason := why_unready(name))
+    ]
 
 
 def home_of(name: str) -> ModuleType:

@@ -2,10 +2,13 @@
 
 import contextlib
 import math
+import os
+import random
 import signal
 import tempfile
 import traceback
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,9 +16,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rafters.bench import results, suites, tables
+from rafters.bench import files, results, suites, tables
 from rafters.bench.commits import GitError
+from rafters.bench.drawing import MAX_DRAWS
 from rafters.bench.gate import run as gating
+from rafters.bench.workload import Device, Series
 
 app = typer.Typer(
     help="GPU kernels for PyTorch: see what is usable here, and measure it.",
@@ -24,8 +29,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+
+def _at_home(path: Path | None) -> Path | None:
+    """A shell leaves the `~` of `--json=~/run.json` as it is."""
+    return path and Path(os.path.expanduser(path))
+
+
 PlotFolder = Annotated[
-    Path | None, typer.Option("--plot", metavar="DIR", help="Write SVG plots to this folder.")
+    Path | None,
+    typer.Option(
+        "--plot", metavar="DIR", callback=_at_home, help="Write SVG plots to this folder."
+    ),
 ]
 Filter = Annotated[
     str, typer.Option("--filter", metavar="TEXT", help="Only workloads whose name holds this.")
@@ -41,15 +55,21 @@ def info(
         bool, typer.Option("--require-baselines", help="Exit with 1 if a locked one is missing.")
     ] = False,
 ) -> None:
-    """Show the GPU, versions, the cache folder, and which backends and baselines are usable."""
+    """Show the GPU, versions, the cache folder, and which backends and baselines are usable.
+
+    Compiles a tiny kernel, and exits with 1 if that fails.
+    """
     from rafters.bench import info
-    from rafters.bench.baselines import BASELINES, why_missing
+    from rafters.bench.baselines import BASELINES, INSTALL_COMMAND, why_unready
 
     for table in info.tables():
         _console().print(table.to_rich())
-    missing = [name for name, kind in BASELINES.items() if kind.is_locked and why_missing(name)]
+    faults = [f"{name} kernels fail: {why}" for name, why in info.kernel_faults().items() if why]
+    missing = [name for name, kind in BASELINES.items() if kind.is_locked and why_unready(name)]
     if require_baselines and missing:
-        _fail(f"these baselines are missing: {', '.join(missing)}", code=1)
+        faults.append(f"these baselines are missing: {', '.join(missing)}. Run `{INSTALL_COMMAND}`")
+    if faults:
+        _fail("\n".join(faults), code=1)
 
 
 @app.command()
@@ -59,27 +79,33 @@ def bench(
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer workloads and samples.")] = False,
     containing: Filter = "",
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the run here.")] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", callback=_at_home, help="Save the run here.")
+    ] = None,
     plot: PlotFolder = None,
+    draw: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=MAX_DRAWS, help="N random calls, instead of the workloads."
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", help="Of the draws. Default: a new one.")
+    ] = None,
 ) -> None:
     """Check and time our kernels and the baselines. Exits with 1 if one of ours is wrong."""
-    from rafters.bench import environment, runner
+    from rafters.bench import baselines, environment, runner
 
     device = environment.default_device()
-    try:
-        chosen = suites.select(suite or (), device, quick=quick, containing=containing)
-    except ValueError as error:
-        _fail(str(error))
-    if not chosen:
-        offered = suites.select(suite or (), device, quick=quick)
-        names = "\n  ".join(s.name_of(w) for s in offered for w in s.workloads)
-        _fail(f"--filter {containing!r} matches none of these workloads:\n  {names}")
+    chosen = _chosen(suite or [], device, quick, containing, draw, seed)
     if json:
-        if json.is_dir():
-            _fail(f"--json {json} is a folder; name a file")
-        _require_writable(json.parent)
+        _require_file(json)
     if plot:
         _require_writable(plot)
+    # The CPU set has no use for these baselines, but the same command on a GPU would.
+    on_gpu = chosen if draw or device == "cuda" else suites.select(suite or (), "cuda")
+    warnings = baselines.warnings_for(name for s in on_gpu for name in s.implementations)
+    _warn(warnings)
     if device == "cpu":
         _console().print("No NVIDIA GPU found: timing the PyTorch backend on small CPU shapes.")
 
@@ -98,11 +124,12 @@ def bench(
             lambda name: progress.update(task, advance=1, description=name, refresh=True),
         )
         progress.update(task, advance=1, description="done")
-    if json:
-        results.save(run, json)
-    _show(run, plot)
-    if faults := run.faults():
-        _fail("\n".join(faults), code=1)
+    unsaved = _save(run, json) if json else []
+    _show(run)
+    unsaved += _plot(run, plot) if plot else []
+    _warn(warnings)  # again, since the tables have pushed them off the screen
+    if problems := run.faults() + unsaved:
+        _fail("\n".join(problems), code=2 if unsaved else 1)
 
 
 @app.command()
@@ -117,7 +144,9 @@ def report(
         _fail(str(error))
     if plot:
         _require_writable(plot)
-    _show(run, plot)
+    _show(run)
+    if plot and (problems := _plot(run, plot)):
+        _fail(problems[0])
 
 
 @app.command()
@@ -169,7 +198,59 @@ def _ending_as_interrupt() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _show(run: results.Run, plot: Path | None) -> None:
+def _chosen(
+    names: list[str],
+    device: Device,
+    quick: bool,
+    containing: str,
+    draw: int | None,
+    seed: int | None,
+) -> list[Series]:
+    if draw:
+        seed = random.randrange(1_000_000) if seed is None else seed
+        select = partial(suites.draw, names, device, draw, seed)
+    elif seed is None:
+        select = partial(suites.select, names, device, quick=quick)
+    else:
+        _fail("--seed goes with --draw; the listed workloads have a fixed one")
+    try:
+        chosen = select(containing=containing)
+    except ValueError as error:
+        _fail(str(error))
+    if not chosen:
+        offered = "\n  ".join(s.name_of(w) for s in select() for w in s.workloads)
+        _fail(f"--filter {containing!r} matches none of these workloads:\n  {offered}")
+    return chosen
+
+
+def _save(run: results.Run, file: Path) -> list[str]:
+    """Returns what went wrong. A run that took minutes gets a second chance elsewhere."""
+    try:
+        results.save(run, file)
+        return []
+    except OSError as error:
+        problem = f"cannot write to {file}: {error.strerror}"
+    with contextlib.suppress(OSError):
+        spare = Path(tempfile.mkdtemp(prefix="rafters-"), "run.json")
+        results.save(run, spare)
+        problem += f". The run is in {spare}"
+    return [problem]
+
+
+def _plot(run: results.Run, folder: Path) -> list[str]:
+    """Returns what went wrong."""
+    from rafters.bench.plots import save_plots
+
+    try:
+        paths = save_plots(run, folder)
+    except OSError as error:
+        return [f"cannot write to {error.filename or folder}: {error.strerror}"]
+    for path in paths:
+        _console().print(f"wrote {path}")
+    return []
+
+
+def _show(run: results.Run) -> None:
     console = _console()
     console.print(f"{run.device}, {run.created}")
     console.print(", ".join(f"{name} {version}" for name, version in run.versions.items()), "\n")
@@ -182,25 +263,37 @@ def _show(run: results.Run, plot: Path | None) -> None:
         console.print()
     console.print("ceiling: share of the copy or read rate. vs best: speedup over the best rival.")
     console.print("extra MiB: peak memory beyond the inputs and the results.")
-    if plot:
-        from rafters.bench.plots import save_plots
+    if drawn := [series for series in run.series if series.seed is not None]:
+        console.print("", tables.drawn(drawn).to_rich())
 
-        for path in save_plots(run, plot):
-            console.print(f"wrote {path}")
+
+def _require_file(file: Path) -> None:
+    if os.path.isdir(file):
+        _fail(f"--json {file} is a folder; name a file")
+    if not os.path.lexists(file):
+        _require_writable(file.parent)
+    try:
+        files.check_file(file)
+    except OSError as error:
+        _fail(f"cannot write to {file}: {error.strerror}")
 
 
 def _require_writable(folder: Path) -> None:
     """Before a long run, not after it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        files.check_folder(folder)
     except OSError as error:
         _fail(f"cannot write to the folder {folder}: {error.strerror}")
 
 
 def _console() -> Console:
     width = None if Console().is_terminal else _PIPE_WIDTH
-    return Console(markup=False, highlight=False, width=width)
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        typer.echo(f"rafters: warning: {message}", err=True)
 
 
 def _fail(message: str, code: int = 2) -> NoReturn:

@@ -11,9 +11,10 @@ import torch
 import rafters
 from rafters.bench.baselines import BASELINES
 from rafters.bench.fingerprint import SUFFIXES, fingerprint
+from rafters.bench.workload import Device
 
 
-def default_device() -> str:
+def default_device() -> Device:
     return "cuda" if torch.cuda.is_available() and torch.version.cuda else "cpu"
 
 
@@ -25,7 +26,12 @@ def device_name() -> str:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("rafters", "cuda-core", *(b.distribution for b in BASELINES.values())):
+    for name in (
+        "rafters",
+        "cuda-core",
+        "cuda-bindings",
+        *(b.distribution for b in BASELINES.values()),
+    ):
         try:
             found.setdefault(name, importlib.metadata.version(name))
         except importlib.metadata.PackageNotFoundError:
@@ -34,12 +40,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def source_hash(folders: Iterable[str | Path] = rafters.__path__) -> str:
-    """Of the measured code: every package but this one. The same in a checkout and in a wheel."""
+def source_hash(folders: Iterable[str | Path] = rafters.__path__, suite: str | None = None) -> str:
+    """Of the measured code, or of a suite's part. The same in a checkout and in a wheel."""
     files = {
         file.relative_to(folder).as_posix(): file
         for folder in reversed(list(folders))  # as for imports, the first to have a file wins
         for file in Path(folder).rglob("*")
         if file.suffix in SUFFIXES
     }
-    return fingerprint({name: file.read_bytes() for name, file in files.items()})
+    return fingerprint({name: file.read_bytes() for name, file in files.items()}, suite)

@@ -1,18 +1,26 @@
 """What `rafters info` prints."""
 
+import functools
+
 import torch
 
 from rafters.attention.registration import FORWARD as ATTENTION
 from rafters.attention.unfused.registration import QK
-from rafters.bench import environment
-from rafters.bench.baselines import BASELINES, why_missing
+from rafters.bench import environment, smoke
+from rafters.bench.baselines import BASELINES, why_missing, why_unready
 from rafters.bench.tables import Table
 from rafters.core import cache_dir
+from rafters.core.backend import family_of
 from rafters.core.device import gpu_of
 from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.linalg.matmul.ops import MATMUL
 from rafters.selection.ops import TOPK
 from rafters.softmax.ops import SOFTMAX
+
+
+@functools.cache
+def kernel_faults() -> dict[str, str | None]:
+    return smoke.faults(gpu_of(torch.empty(0, device=environment.default_device()).device))
 
 
 def tables() -> list[Table]:
@@ -21,6 +29,9 @@ def tables() -> list[Table]:
     if gpu := gpu_of(probe.device):
         facts["device"] += f" ({gpu.arch}, {gpu.sm_count} SMs)"
     facts |= {**environment.versions(), "kernel cache": str(cache_dir())}
+    faults = kernel_faults()
+    for family, fault in faults.items():
+        facts[f"a {family} kernel"] = fault or ("compiles and runs" if gpu else "compiles")
 
     tokens = (probe[None, :, None],) * 3 + (None,) * 4
     refusals = {
@@ -32,13 +43,19 @@ def tables() -> list[Table]:
         "matmul": MATMUL.refusals((probe.new_empty(256, 256),) * 2, ("fp32",)),
     }
     backends = [
-        [operator, name, reason or "usable"]
+        [operator, name, reason or ("broken" if faults.get(family_of(name)) else "usable")]
         for operator, reasons in refusals.items()
         for name, reason in reasons.items()
     ]
-    baselines = [[name, why_missing(name) or "usable"] for name in BASELINES]
+    baselines = [[name, _state_of(name)] for name in BASELINES]
     return [
         Table("Environment", ["item", "value"], [list(fact) for fact in facts.items()], 2),
         Table("Backends", ["operator", "backend", "state"], backends, 3),
         Table("Baselines", ["baseline", "state"], baselines, 2),
     ]
+
+
+def _state_of(baseline: str) -> str:
+    return why_unready(baseline) or (
+        "installed; needs a GPU" if why_missing(baseline) else "usable"
+    )

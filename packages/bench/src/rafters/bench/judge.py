@@ -1,5 +1,6 @@
 """Decides which implementations of a job deserve a time."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -19,13 +20,21 @@ Check = Callable[[Inputs, Inputs, bool], tuple[float | None, str | None]]
 
 
 class Judge:
-    def __init__(self, job: Job) -> None:
-        self._job, self._oracle = job, tensors_of(job.oracle())
-        self._check: Check
+    def __init__(self, job: Job, check: bool = True) -> None:
+        """Without `check`, results are taken on trust, and no oracle is computed."""
+        self._job, self._is_trusting = job, not check
+
+    @functools.cached_property
+    def _oracle(self) -> Inputs:
+        """Only on demand: there may be none for a workload that everyone refuses."""
+        return tensors_of(self._job.oracle())
+
+    @functools.cached_property
+    def _check(self) -> Check:
+        job = self._job
         if isinstance(job, Exact):
-            self._check = lambda *compared: (None, job.fault(*compared))
-        else:
-            self._check = _within_tolerance(job, self._oracle)
+            return lambda *compared: (None, job.fault(*compared))
+        return _within_tolerance(job, self._oracle)
 
     def examine(self, name: str, work: int = 0) -> tuple[Measurement, Call | None]:
         """A measurement that lacks only its samples, and the call to time if there is one."""
@@ -45,13 +54,18 @@ class Judge:
         except UnsupportedError as refusal:
             return Measurement(name, "refused", str(refusal)), None
 
+        kernel = kernel or getattr(call, "detail", "")
+        if self._is_trusting:
+            return Measurement(name, "ok", kernel, work), call
+
+        # First, so that their temporaries and the results do not need memory at once.
+        check = self._check
+        oracle = tensors_of(call.oracle()) if hasattr(call, "oracle") else self._oracle
         call(*job.inputs)  # compiles
         results, extra_bytes = _with_extra_memory(call, job.inputs)
-        oracle = tensors_of(call.oracle()) if hasattr(call, "oracle") else self._oracle
-        error, fault = self._check(results, oracle, is_ours(name))
+        error, fault = check(results, oracle, is_ours(name))
         if fault:
             return Measurement(name, "wrong", fault, error=error), None
-        kernel = kernel or getattr(call, "detail", "")
         return Measurement(name, "ok", kernel, work, error, extra_bytes), call
 
 

@@ -1,7 +1,9 @@
 """Plots: lines for a sweep, bars for any other series, and dots for all speedups."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,6 +16,11 @@ _COLOURS = ("#d62728", "#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#ff7f0e", "#
 _TIE = 0.03
 _MARKERS = "os^Dv"
 _FAMILY_STYLES = {"cuda.three_pass": ":", "triton": "--"}
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""For text from a run's file. matplotlib would read what lies between two `$` as a formula."""
+
+_Entries = list[tuple[Any, str]]
+"""Of a legend: what was drawn, and its name."""
 
 
 def save_plots(run: Run, folder: Path) -> list[Path]:
@@ -21,14 +28,16 @@ def save_plots(run: Run, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
     for series in run.series:
-        figure = Figure(figsize=(9, 4.8), layout="constrained")
-        axes = figure.add_subplot(title=f"{series.title}: {run.device}")
-        (_lines if series.x_label else _bars)(axes, series)
+        height = min(max(4.8, len(series.cases) // 6), 100)
+        figure = Figure(figsize=(9, height), layout="constrained")
+        axes = figure.add_subplot()
+        axes.set_title(_printable(f"{series.title}: {run.device}"), **_PLAIN)
+        entries = (_lines if series.x_label else _bars)(axes, series)
         axes.set_axisbelow(True)
         axes.grid(alpha=0.3)
-        if axes.get_legend_handles_labels()[0]:
-            figure.legend(loc="outside right center", frameon=False, handlelength=3)
-        paths.append(folder / Path(f"{series.suite}-{series.name}.svg").name)
+        if entries:
+            _legend(figure, entries)
+        paths.append(folder / (re.sub(r"[^\w .-]", "_", f"{series.suite}-{series.name}") + ".svg"))
         _save(figure, paths[-1])
     return paths
 
@@ -60,27 +69,46 @@ def _save(figure: Figure, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _lines(axes: Axes, series: SeriesResult) -> None:
+def _printable(text: str) -> str:
+    """An SVG file cannot hold a control character."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _legend(figure: Figure, entries: _Entries) -> None:
+    """The names are set afterwards, or those that start with `_` would be left out."""
+    handles, names = zip(*entries, strict=True)
+    legend = figure.legend(
+        handles, [""] * len(names), loc="outside right center", frameon=False, handlelength=3
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=_printable(name), **_PLAIN)
+
+
+def _lines(axes: Axes, series: SeriesResult) -> _Entries:
+    entries: _Entries = []
     xs = [case.x or 0 for case in series.cases]
     for i, name in enumerate(_timed(series)):
         label = short_name(name)
-        axes.plot(
+        (line,) = axes.plot(
             xs,
             [series.in_unit(_rate(case, name)) or float("nan") for case in series.cases],
-            label=label,
             color=_COLOURS[i % len(_COLOURS)],
             marker=_MARKERS[i % len(_MARKERS)],
             markersize=4,
             linewidth=2.5 if name == OURS else 1.5,
             linestyle=next((s for f, s in _FAMILY_STYLES.items() if label.startswith(f)), "-"),
         )
+        entries.append((line, label))
     ceilings = [series.in_unit(c.ceiling.rate) if c.ceiling else float("nan") for c in series.cases]
-    axes.plot(xs, ceilings, label="ceiling", color="black", linestyle="-.", linewidth=1)
+    (ceiling,) = axes.plot(xs, ceilings, color="black", linestyle="-.", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.set(xlabel=series.x_label, ylabel=series.unit, ylim=(0, None))
+    axes.set_xlabel(_printable(series.x_label or ""), **_PLAIN)
+    axes.set(ylabel=series.unit, ylim=(0, None))
+    return [*entries, (ceiling, "ceiling")]
 
 
-def _bars(axes: Axes, series: SeriesResult) -> None:
+def _bars(axes: Axes, series: SeriesResult) -> _Entries:
+    entries: _Entries = []
     names = _timed(series)
     height = 0.8 / max(len(names), 1)
     for i, name in enumerate(names):
@@ -91,17 +119,18 @@ def _bars(axes: Axes, series: SeriesResult) -> None:
             else series.in_unit(_rate(case, name))
             for case in series.cases
         ]
-        bars = axes.barh(
-            places, lengths, height, label=short_name(name), color=_COLOURS[i % len(_COLOURS)]
-        )
+        bars = axes.barh(places, lengths, height, color=_COLOURS[i % len(_COLOURS)])
+        entries.append((bars, short_name(name)))
         delegated = [bool((m := case.of(name)) and m.is_delegated) for case in series.cases]
         if any(delegated):
             axes.bar_label(bars, [" runs torch" * flag for flag in delegated], fontsize=6)
     if series.has_ceiling:
         axes.axvline(100, color="black", linestyle="-.", linewidth=1)
-    axes.set_yticks(range(len(series.cases)), [case.label for case in series.cases])
+    labels = [_printable(case.label) for case in series.cases]
+    axes.set_yticks(range(len(labels)), labels, **_PLAIN)
     axes.set_xlabel("% of the ceiling" if series.has_ceiling else series.unit)
     axes.invert_yaxis()
+    return entries
 
 
 def _timed(series: SeriesResult) -> list[str]:

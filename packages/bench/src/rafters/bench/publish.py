@@ -5,8 +5,9 @@ A page asks for a table with a pair of comments, and what stands between them is
     <!-- overview softmax/widths -->
     <!-- end -->
 
-The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), and
-`setup` (which names suites). `docs/results/SUITE.json` holds each suite's run.
+The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), `drawn`
+(which names suites), and `setup` (which names files). `docs/results/SUITE.json` holds each suite's
+run, and `SUITE-TOPIC.json` any of its series that were measured apart from that.
 """
 
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 from rafters.bench import results, tables
 from rafters.bench.plots import save_plots, save_speedups
 from rafters.bench.results import Run, SeriesResult
+from rafters.bench.suites import SUITES
 
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
@@ -43,6 +45,8 @@ def filled(page: str, runs: dict[str, Run]) -> str:
 def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
     if kind == "setup":
         return _setup([runs[name] for name in names])
+    if kind == "drawn":
+        return tables.drawn([_series(f"{name}/drawn", runs) for name in names]).to_markdown()
     if kind == "headline":
         return tables.headline([_series(name, runs) for name in names]).to_markdown()
     return _TABLES[kind](_series(names[0], runs)).to_markdown()
@@ -57,22 +61,32 @@ def _setup(runs: list[Run]) -> str:
     return f"Measured on one {devices}, {days}, with {versions}."
 
 
+def series_of(suite: str, runs: dict[str, Run]) -> list[SeriesResult]:
+    return [series for run in runs.values() for series in run.series if series.suite == suite]
+
+
+def _listed(suite: str, runs: dict[str, Run]) -> Run:
+    """All of a suite's workloads, without its drawn calls."""
+    return replace(runs[suite], series=[s for s in series_of(suite, runs) if s.seed is None])
+
+
 def _series(name: str, runs: dict[str, Run]) -> SeriesResult:
     """SUITE/SERIES, or for one workload SUITE/SERIES/LABEL. SUITE/worst has the least speedup."""
     suite, series_name, *label = name.split("/")
     if series_name == "worst":
-        speedups = runs[suite].speedups()
+        speedups = _listed(suite, runs).speedups()
         return _series(min(speedups, key=speedups.__getitem__), runs)
-    series = {series.name: series for series in runs[suite].series}[series_name]
+    series = {series.name: series for series in series_of(suite, runs)}[series_name]
     cases = {case.label: case for case in series.cases}
     return replace(series, cases=[cases[label[0]]]) if label else series
 
 
 def publish(root: Path) -> None:
     runs = load_runs(root)
-    for run in runs.values():
+    by_suite = {suite: _listed(suite, runs) for suite in sorted(SUITES)}
+    for run in by_suite.values():
         save_plots(run, root / "docs/results")
-    save_speedups(runs, root / "docs/results/speedups.svg")
+    save_speedups(by_suite, root / "docs/results/speedups.svg")
     for page in pages(root):
         page.write_text(filled(page.read_text(encoding="utf-8"), runs), encoding="utf-8")
 

@@ -11,9 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rafters.bench import files
 from rafters.bench.workload import ALL_CEILINGS, FUSED, OURS, Unit, is_baseline, is_ours
 
 FORMAT = 1
+_OPTIONAL_KEYS = ("floor", "seed", "suite_hashes")
+"""A file has these only where they are set. A reader that predates them passes over them."""
 
 Status = Literal["ok", "missing", "refused", "failed", "wrong"]
 
@@ -73,6 +76,8 @@ class Case:
     warm: bool
     """Its data stayed in cache from call to call."""
     measurements: list[Measurement]
+    floor: float | None = None
+    """The least seconds that the hardware allows, where no ceiling is timed."""
 
     def of(self, implementation: str) -> Measurement | None:
         return next((m for m in self.measurements if m.implementation == implementation), None)
@@ -91,6 +96,8 @@ class Case:
 
     def share(self, measurement: Measurement) -> float | None:
         """Of the ceiling."""
+        if self.floor and measurement.seconds:
+            return self.floor / measurement.seconds
         return _ratio(measurement, self.ceiling)
 
     def share_of(self, implementation: str) -> float | None:
@@ -113,6 +120,8 @@ class SeriesResult:
     unit: Unit
     x_label: str | None
     cases: list[Case]
+    seed: int | None = None
+    """Set if the workloads were drawn at random."""
 
     @property
     def implementations(self) -> list[str]:
@@ -125,7 +134,8 @@ class SeriesResult:
 
     @property
     def has_ceiling(self) -> bool:
-        return any(name in ALL_CEILINGS for name in self.implementations)
+        is_timed = any(name in ALL_CEILINGS for name in self.implementations)
+        return is_timed or any(case.floor for case in self.cases)
 
     def in_unit(self, rate: float) -> float:
         return rate / (1e9 if self.unit == "GB/s" else 1e12)
@@ -138,6 +148,8 @@ class Run:
     versions: dict[str, str]
     source_hash: str
     series: list[SeriesResult]
+    suite_hashes: dict[str, str] = field(default_factory=dict)
+    """For each suite, of its own package and `core`. `source_hash` covers all packages."""
 
     def named_cases(self) -> list[tuple[str, Case]]:
         """Each case, with the name that `Series.name_of` gives its workload."""
@@ -162,14 +174,13 @@ class Run:
 
 
 def save(run: Run, path: Path) -> None:
-    """Replaces the file whole or not at all."""
-    text = json.dumps({"format": FORMAT, **dataclasses.asdict(run)}, allow_nan=False)
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Replaces the file whole or not at all. Raises OSError."""
+
+    def present(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in items if k not in _OPTIONAL_KEYS or v not in (None, {})}
+
+    data = {"format": FORMAT, **dataclasses.asdict(run, dict_factory=present)}
+    files.replace(path, json.dumps(data, allow_nan=False) + "\n")
 
 
 def load(path: Path) -> Run:
@@ -200,9 +211,9 @@ def _parse(kind: Any, value: Any, place: str) -> Any:
         return None if value is None else _parse(arguments[0], value, place)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        if missing := hints.keys() - value.keys():
+        if missing := hints.keys() - value.keys() - {*_OPTIONAL_KEYS}:
             raise ValueError(f"{place} lacks {', '.join(sorted(missing))}")
-        return kind(**{k: _parse(hint, value[k], f"{place}.{k}") for k, hint in hints.items()})
+        return kind(**{k: _parse(hints[k], value[k], f"{place}.{k}") for k in hints if k in value})
     if origin is list and isinstance(value, list):
         return [_parse(arguments[0], item, f"{place}[{i}]") for i, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):

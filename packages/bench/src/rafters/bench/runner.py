@@ -1,19 +1,23 @@
 """Measures workloads: check each implementation, then time those that are right, in turns."""
 
+import functools
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from statistics import median
 
 import torch
 
 from rafters.bench import environment, timer
-from rafters.bench.baselines import BASELINES, summary
+from rafters.bench.baselines import BASELINES, CEILING_CALLS, summary
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
 from rafters.bench.results import Case, Measurement, Run, SeriesResult
-from rafters.bench.timer import DeviceTimer, Inputs, Rested, Timer, WallTimer
-from rafters.bench.workload import Series, Workload
+from rafters.bench.timer import Call, DeviceTimer, Inputs, Rested, Timer, WallTimer
+from rafters.bench.workload import CEILINGS, Series, Workload
 
 SAMPLES = 15
+
+_COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 22}
 
 
 def measure(
@@ -31,23 +35,35 @@ def measure(
             torch.cuda.empty_cache()
         results.append(
             SeriesResult(
-                series.suite, series.name, series.title, series.unit, series.x_label, cases
+                series.suite,
+                series.name,
+                series.title,
+                series.unit,
+                series.x_label,
+                cases,
+                series.seed,
             )
         )
+    measured = dict.fromkeys(series.suite for series in chosen)
     return Run(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         device=environment.device_name(),
         versions=environment.versions(),
         source_hash=environment.source_hash(),
         series=results,
+        suite_hashes={suite: environment.source_hash(suite=suite) for suite in measured},
     )
 
 
-def measure_case(series: Series, workload: Workload, samples: int = SAMPLES) -> Case:
+def measure_case(
+    series: Series, workload: Workload, samples: int = SAMPLES, *, check: bool = True
+) -> Case:
+    """Turn `check` off only for results that have been checked elsewhere."""
     needed = timer.copies_to_outrun_cache(workload.bytes, torch.device(series.device))
     try:
         with timer.capturable_stream(series.device):
-            measurements = _measure_all(series, workload, min(needed, timer.MAX_COPIES), samples)
+            copies = min(needed, timer.MAX_COPIES)
+            measurements = _measure_all(series, workload, copies, samples, check)
     except torch.OutOfMemoryError:
         reason = "the workload does not fit in this GPU's memory"
         measurements = [Measurement(name, "refused", reason) for name in series.implementations]
@@ -59,14 +75,28 @@ def measure_case(series: Series, workload: Workload, samples: int = SAMPLES) -> 
         x=workload.x,
         warm=needed > timer.MAX_COPIES or series.device == "cpu",
         measurements=measurements,
+        floor=series.floor(workload, _copy_rate(series.device)) if series.floor else None,
     )
 
 
+@functools.cache
+def _copy_rate(device: str) -> float:
+    """Bytes read plus written per second, by the faster of the two copies of a large tensor."""
+    with timer.capturable_stream(device):
+        x = torch.rand(_COPY_BYTES[device] // 4, device=device)
+        timers = {name: _timer_of(CEILING_CALLS[name], [(x,)]) for name in CEILINGS}
+        return 2 * x.nbytes / min(map(median, timer.interleave(timers, SAMPLES).values()))
+
+
+def _timer_of(call: Call, rotation: Sequence[Inputs]) -> Timer:
+    return DeviceTimer(call, rotation) if rotation[0][0].is_cuda else WallTimer(call, rotation[0])
+
+
 def _measure_all(
-    series: Series, workload: Workload, copies: int, samples: int
+    series: Series, workload: Workload, copies: int, samples: int, check: bool
 ) -> list[Measurement]:
     job = job_of(series, workload)
-    judge = Judge(job)
+    judge = Judge(job, check)
     rotation = [job.inputs, *(tuple(x.clone() for x in job.inputs) for _ in range(copies - 1))]
 
     hungry = [n for n in series.implementations if n in BASELINES and BASELINES[n].lowers_clocks]
@@ -93,8 +123,7 @@ def _in_turns(
             measurements[name], call = judge.examine(name, work)
             if call is None:
                 continue
-            on_gpu = inputs[0].is_cuda
-            timers[name] = DeviceTimer(call, rotation) if on_gpu else WallTimer(call, inputs)
+            timers[name] = _timer_of(call, rotation)
             if workload.eager:
                 eager_timers[name] = WallTimer(call, inputs, workload.eager_calls)
         except torch.OutOfMemoryError:

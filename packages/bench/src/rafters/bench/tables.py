@@ -1,6 +1,7 @@
 """A run's tables, for the terminal and for Markdown."""
 
 from dataclasses import dataclass
+from statistics import median, quantiles
 
 from rich import box
 from rich.table import Table as RichTable
@@ -25,7 +26,9 @@ class Table:
         table = RichTable(title=Text(self.title), box=box.SIMPLE_HEAD, collapse_padding=True)
         for i, name in enumerate(self.header):
             justify_left = i < self.text_columns
-            table.add_column(name, justify="left" if justify_left else "right", overflow="fold")
+            table.add_column(
+                Text(name), justify="left" if justify_left else "right", overflow="fold"
+            )
         for row in self.rows:
             table.add_row(*map(Text, row))
         return table
@@ -98,6 +101,25 @@ def headline(chosen: list[SeriesResult]) -> Table:
     ]
     header = ["Workload", "Best rival", "Its us", "Our us", "Speedup", "Our rate"]
     return Table("", header, rows, text_columns=2)
+
+
+def drawn(chosen: list[SeriesResult]) -> Table:
+    """A row for each series of drawn calls. Its figures count the calls that both sides timed."""
+    rows = []
+    for series in chosen:
+        pairs = [(c.speedup(m), c.share(m)) for c in series.cases if (m := c.of(OURS))]
+        timed = [(speedup, share) for speedup, share in pairs if speedup and share]
+        figures = [""] * 4
+        if timed:
+            speedups, shares = zip(*timed, strict=True)
+            tenth = quantiles(shares, n=10, method="inclusive")[0] if timed[1:] else shares[0]
+            figures = [f"{x:.2f}x" for x in (min(speedups), median(speedups))]
+            figures += [f"{x:.0%}" for x in (tenth, median(shares))]
+        rows.append([series.suite, str(series.seed), f"{len(timed)} of {len(pairs)}", *figures])
+    names = ["Worst speedup", "Median speedup", "Tenth-percentile share", "Median share"]
+    return Table(
+        "Drawn calls against torch and the floor", ["Suite", "Seed", "Timed", *names], rows
+    )
 
 
 def errors(series: SeriesResult) -> Table:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS)
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Unit = Literal["GB/s", "TFLOP/s"]
+Device = Literal["cuda", "cpu"]
 
 
 def is_ours(implementation: str) -> bool:
@@ -72,9 +73,13 @@ class Series:
     unit: Unit = "GB/s"
     x_label: str | None = None
     """Set for a sweep."""
-    device: Literal["cuda", "cpu"] = "cuda"
+    device: Device = "cuda"
     rest_seconds: float = 0.0
     """Idle time before each sample, so that one's power draw does not lower the next's clocks."""
+    seed: int | None = None
+    """Set if the workloads were drawn at random."""
+    floor: Callable[[Workload, float], float] | None = None
+    """In place of a timed ceiling: a workload's least seconds, given a copy's bytes per second."""
 
     def name_of(self, workload: Workload) -> str:
         return f"{self.suite}/{self.name}/{workload.label}"

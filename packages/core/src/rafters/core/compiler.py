@@ -51,6 +51,7 @@ class Program:
     arch: str
     settings: tuple[tuple[str, Setting], ...]
     libraries: tuple[str, ...] = ()
+    is_cached: bool = True
 
     def cubin(self) -> bytes:
         """The machine code, from the disk cache if it is there."""
@@ -87,7 +88,7 @@ class Program:
             target_type="cubin",
             extra_digest=_headers_digest(own_dirs, library_dirs),
         )
-        return cached(key, build)
+        return cached(key, build) if self.is_cached else build()
 
 
 def _prelude(settings: Mapping[str, Setting]) -> str:

@@ -9,16 +9,19 @@ from torch import Tensor
 
 from rafters import attention
 from rafters.attention import registration
+from rafters.bench.job import UnsupportedError
 from rafters.bench.suites.attention import chain, natten
 from rafters.bench.suites.attention.calls import AttentionCall
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import FUSED, backend_of, is_ours
 
 _LARGEST_NORMAL = 6  # standard deviations: about the largest of a billion draws
+_MASK_THRESHOLD = 1  # standard deviations: 16% of the keys are hidden, at random
+_OPTIONAL = ("rpb", "key_mask", "additional_keys", "additional_values")
 
 
 class Job:
-    """The inputs are q, k, v and any bias; for a backward, the output's gradient comes first."""
+    """The inputs are q, k, v and any optional tensors; for a backward, the gradient comes first."""
 
     def __init__(
         self,
@@ -32,13 +35,19 @@ class Job:
         bias: bool,
         backward: bool,
         unfused: bool = False,
+        value_dim: int | None = None,
+        causal: Sequence[bool] | None = None,
+        key_mask: bool = False,
+        additional_keys: int = 0,
     ) -> None:
         batch, *grid, heads, dim = shape
+        value_dim = value_dim or dim
         self.is_gradient, self._rank, self._unfused = backward, len(grid), unfused
         self._options: dict[str, Any] = {
             "kernel_size": tuple(window),
             "stride": tuple(stride),
             "dilation": tuple(dilation),
+            "is_causal": tuple(causal) if causal else False,
             "scale": 1.0 if heads_first else dim**-0.5,
         }
         largest_logit = _LARGEST_NORMAL * dim**0.5 * self._options["scale"]
@@ -51,28 +60,48 @@ class Job:
             )
 
         self.inputs: Inputs = tuple(
-            normal(batch, heads, *grid, dim).movedim(1, -2) if heads_first else normal(*shape)
-            for _ in range(4 if backward else 3)
+            normal(batch, heads, *grid, n).movedim(1, -2)
+            if heads_first
+            else normal(batch, *grid, heads, n)
+            for n in (*[value_dim] * backward, dim, dim, value_dim)
         )
+        optional = {}
         if bias:
-            self.inputs += (normal(heads, *(2 * k - 1 for k in window), kind="float32"),)
+            optional["rpb"] = normal(heads, *(2 * k - 1 for k in window), kind="float32")
+        if key_mask:
+            optional["key_mask"] = normal(batch, *grid) < _MASK_THRESHOLD
+        if additional_keys:
+            optional["additional_keys"] = normal(batch, additional_keys, heads, dim)
+            optional["additional_values"] = normal(batch, additional_keys, heads, value_dim)
+        self._optional_names = tuple(optional)
+        self.inputs += tuple(optional.values())
 
     def part(self, tensors: Inputs) -> Inputs:
         """The first head and the last. All of a video in float64 would outlast its timing."""
         ends = slice(None, None, max(self.inputs[0].shape[-2] - 1, 1))
-        return tuple(x[..., ends, :] if x.ndim == self._rank + 3 else x[ends] for x in tensors)
+        has_bias = "rpb" in self._optional_names
+
+        def cut(x: Tensor) -> Tensor:
+            if x.dtype == torch.bool:  # the mask has no heads
+                return x
+            return x[ends] if has_bias and x.ndim == self._rank + 1 else x[..., ends, :]
+
+        return tuple(map(cut, tensors))
 
     def oracle(self) -> Result:
-        return self._fused("torch")(*(x.double() for x in self.part(self.inputs)))
+        exact = (x.double() if x.is_floating_point() else x for x in self.part(self.inputs))
+        return self._fused("torch")(*exact)
 
     def kernel(self, backend: str) -> str:
         """The backward is of the forward's family."""
-        q, k, v, *bias = self.inputs[self.is_gradient :]
-        rpb = bias[0] if bias else None
+        q, k, v, *rest = self.inputs[self.is_gradient :]
         if self._unfused:
             return chain.kernel(q, k, self._options, backend)
-        *window, scale = self._options.values()
-        tensors, options = (q, k, v, rpb, None, None, None), (*window, False, scale, False)
+        optional = dict(zip(self._optional_names, rest, strict=True))
+        tensors, options = (
+            (q, k, v, *map(optional.get, _OPTIONAL)),
+            (*self._options.values(), False),
+        )
         return registration.FORWARD[self._rank].select(tensors, options, backend)[0].name
 
     def call(self, implementation: str) -> Call:
@@ -83,6 +112,12 @@ class Job:
             return self._fused(backend_of(implementation))
         if implementation == FUSED:
             return self._fused("triton")
+        if self._optional_names:
+            raise UnsupportedError(f"it is measured without {self._optional_names[0]}")
+        try:
+            self.kernel("torch")
+        except ValueError as refusal:
+            raise UnsupportedError(f"our oracle cannot check it: {refusal}") from None
         if implementation == "natten":
             return natten.tuned(self.inputs, self._options, self.is_gradient)
         from rafters.bench.suites.attention import flex
@@ -91,4 +126,9 @@ class Job:
 
     def _fused(self, backend: str) -> Call:
         function = partial(getattr(attention, f"na{self._rank}d"), **self._options, backend=backend)
-        return AttentionCall(lambda q, k, v, rpb=None: function(q, k, v, rpb=rpb), self.is_gradient)
+        names = self._optional_names
+
+        def with_optional(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Any:
+            return function(q, k, v, **dict(zip(names, rest, strict=True)))
+
+        return AttentionCall(with_optional if names else function, self.is_gradient)

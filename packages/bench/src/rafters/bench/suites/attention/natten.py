@@ -39,7 +39,7 @@ def tuned(inputs: Inputs, options: Mapping[str, Any], is_backward: bool) -> Atte
             except (RuntimeError, ValueError) as error:  # not in this build, or not for this input
                 errors.append(error.with_traceback(None))
 
-    candidates = list(_candidates(natten, inputs[-1], is_backward))
+    candidates = list(_candidates(natten, inputs[-3:], is_backward))
     if (first := next(timed(candidates, inputs), None)) is None:
         raise errors[0] if errors else RuntimeError("no fused backend takes this input")
     small = tuple(x[:1, ..., :2, :].contiguous() for x in inputs)
@@ -53,11 +53,11 @@ def tuned(inputs: Inputs, options: Mapping[str, Any], is_backward: bool) -> Atte
     return call_with(min(timed(finalists, inputs), key=_seconds)[1])
 
 
-def _candidates(natten: Any, x: torch.Tensor, is_backward: bool) -> Iterator[Settings]:
-    x = x.detach().requires_grad_(is_backward)
+def _candidates(natten: Any, qkv: Inputs, is_backward: bool) -> Iterator[Settings]:
+    qkv = tuple(x.detach().requires_grad_(is_backward) for x in qkv)
     for backend, family in (("hopper-fna", "cutlass_hopper_fna"), ("cutlass-fna", "cutlass_fna")):
         prefix, kind = ("backward_", "bwd_configs") if is_backward else ("", "configs")
-        for config in getattr(natten, f"get_{kind}_for_{family}")(x, x, x):
+        for config in getattr(natten, f"get_{kind}_for_{family}")(*qkv):
             is_scheduled = backend == "hopper-fna" and not is_backward
             queries, keys = config[0] if is_scheduled else config
             tiles = {f"{prefix}q_tile_shape": queries, f"{prefix}kv_tile_shape": keys}

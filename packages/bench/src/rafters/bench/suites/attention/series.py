@@ -23,6 +23,10 @@ class _Layer:
     bias: bool = False
     unfused: bool = False
     """Ours is the chain of QK, softmax and AV."""
+    value_dim: int | None = None
+    causal: tuple[bool, ...] | None = None
+    key_mask: bool = False
+    additional_keys: int = 0
     x: int | None = None
     quick: bool = False
     eager: bool = False
@@ -31,7 +35,17 @@ class _Layer:
         def per_axis(value: int | tuple[int, ...]) -> list[int]:
             return [value] * (len(self.shape) - 3) if isinstance(value, int) else list(value)
 
-        elements = prod(self.shape)
+        # Only those that are set are parameters: asv's history goes by the parameters' hash.
+        rare = {
+            "unfused": self.unfused,
+            "value_dim": self.value_dim,
+            "causal": list(self.causal or ()),
+            "key_mask": self.key_mask,
+            "additional_keys": self.additional_keys,
+        }
+        *tokens, dim = self.shape
+        channels = prod(tokens) * (dim + (self.value_dim or dim))  # of q and v together
+        keys = prod(per_axis(self.window)) + self.additional_keys
         return Workload(
             label=self.name,
             parameters={
@@ -43,10 +57,10 @@ class _Layer:
                 "heads_first": self.heads_first,
                 "bias": self.bias,
                 "backward": backward,
-                **({"unfused": True} if self.unfused else {}),
+                **{name: value for name, value in rare.items() if value},
             },
-            bytes=(8 if backward else 4) * elements * ITEM_BYTES[self.dtype],
-            flops=(10 if backward else 4) * elements * prod(per_axis(self.window)),
+            bytes=(4 if backward else 2) * channels * ITEM_BYTES[self.dtype],
+            flops=(5 if backward else 2) * channels * keys,
             x=self.x,
             quick=self.quick,
             eager=self.eager and not backward,
@@ -83,6 +97,30 @@ _LARGE = (
 )
 _WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (*_IMAGES, _5x5(256)))
 _UNFUSED = tuple(replace(x, unfused=True, quick=False) for x in (_5x5(256), _NAT, _DINAT, _HDIT))
+_COSMOS = _Layer("cosmos", (1, 24, 44, 80, 16, 128), (24, 12, 24), stride=(1, 4, 8))
+_NAF = _Layer("naf", (1, 448, 448, 4, 64), 9, dilation=16, dtype="float32", value_dim=192)
+# Heads, head dims and windows are those of public models. The batches and some grids are ours.
+_MODELS = (
+    _Layer("stormscope", (1, 256, 448, 16, 48), 31),
+    _Layer("atlas", (4, 90, 181, 16, 72), 3),
+    _Layer("weathermesh", (1, 8, 90, 186, 32, 32), (5, 7, 7), dtype="float16"),
+    _Layer("ltx-stage4", (1, 32, 68, 120, 8, 64), (3, 5, 5)),
+    _Layer("segman", (16, 128, 128, 4, 24), 11, dtype="float16", bias=True),
+    _Layer("oneformer", (2, 320, 320, 6, 32), 11, dilation=28, dtype="float16", bias=True),
+    _NAF,
+    replace(_NAF, name="naf-wide", shape=(1, 224, 224, 4, 64), value_dim=1024),
+    _COSMOS,
+    replace(_COSMOS, name="cosmos-masked", key_mask=True),
+)
+# Each option on a small window and on a large one, since they take different kernels.
+_OPTIONS = (
+    replace(_HDIT, name="hdit-masked", key_mask=True),
+    _Layer("1d-masked", (2, 8192, 16, 128), 1024, key_mask=True),
+    _Layer("1d-33-causal", (16, 8192, 8, 64), 33, causal=(True,)),
+    _Layer("video-causal", (1, 16, 32, 48, 8, 128), (8, 16, 16), causal=(True, False, False)),
+    replace(_HDIT, name="hdit-additional", additional_keys=4),
+    _Layer("flux-1k-additional", (1, 64, 64, 24, 128), 32, additional_keys=512),
+)
 _ON_CPU = tuple(
     _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
     for side in (14, 28)
@@ -113,6 +151,15 @@ SERIES = (
     *_both_ways(Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE),
     *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
     *_both_ways(Series("attention", "unfused", "QK, softmax and AV", (OURS, FUSED), ()), _UNFUSED),
+    *_both_ways(
+        Series("attention", "layers", "Layers of models", (OURS, "natten", *CEILINGS), ()), _MODELS
+    ),
+    *_both_ways(
+        Series(
+            "attention", "options", "Masks, causal axes, additional keys", (OURS, *CEILINGS), ()
+        ),
+        _OPTIONS,
+    ),
     Series(
         "attention",
         "cpu",

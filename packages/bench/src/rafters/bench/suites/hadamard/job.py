@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from rafters.bench.accuracy import relative_error, tolerance
+from rafters.bench.backward import BackwardJob
 from rafters.bench.baselines import compiled
 from rafters.bench.job import UnsupportedError
 from rafters.bench.suites.hadamard import rivals
 from rafters.bench.timer import Call, Inputs, Result
-from rafters.bench.workload import backend_of, is_ours
+from rafters.bench.workload import OURS, backend_of, is_ours
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 from rafters.linalg.hadamard import ops, reference
 from rafters.linalg.hadamard.transform import Quantizer
@@ -121,8 +122,15 @@ class Quantization(Rotation):
 
 
 def Job(
-    generator: torch.Generator, group_size: int | None, code: str | None, **rotation: Any
-) -> Rotation:
+    generator: torch.Generator,
+    group_size: int | None,
+    code: str | None,
+    backward: bool = False,
+    **rotation: Any,
+) -> Rotation | BackwardJob:
+    if backward:
+        forward = Rotation(generator, **rotation)
+        return BackwardJob(forward, generator, rotation["shape"], reference=f"{OURS}:torch")
     if group_size is None or code is None:
         return Rotation(generator, **rotation)
     return Quantization(generator, Quantizer(group_size, getattr(torch, code), False), **rotation)

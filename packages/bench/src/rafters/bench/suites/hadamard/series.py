@@ -1,5 +1,6 @@
 """The shapes that the Hadamard transforms are measured on."""
 
+from dataclasses import replace
 from typing import Any
 
 from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
@@ -62,6 +63,11 @@ def _rotation(width: int, rows: int | None = None, **options: Any) -> Workload:
 def _quantization(width: int, rows: int | None = None, **options: Any) -> Workload:
     defaults = {"group_size": 128, "code": "float8_e4m3fn"}
     return _workload(width, rows, "quantize", **{**defaults, **options})
+
+
+def _backward(forward: Workload) -> Workload:
+    """It is the transposed transform of the gradient, and so the same work."""
+    return replace(forward, parameters={**forward.parameters, "backward": True})
 
 
 SERIES = (
@@ -128,6 +134,17 @@ SERIES = (
             _rotation(96),
             _rotation(13_824),  # order 108
             _rotation(18_944),  # order 148
+        ),
+    ),
+    Series(
+        "hadamard",
+        "backward",
+        "hadamard_transform and hadamard_rotate, backward",
+        (OURS, *CEILINGS),
+        (
+            _backward(_workload(4096, 16_384)),
+            _backward(_rotation(7168, 8192, signs=True)),
+            _backward(_rotation(7168, 8192, block_size=128, signs=True)),
         ),
     ),
     Series(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rafters.bench.accuracy import matmul_tolerance
+from rafters.bench.backward import BackwardJob
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import backend_of, is_ours
 from rafters.linalg import matmul
@@ -29,7 +30,7 @@ _DATA: dict[str, Callable[[Tensor, Tensor], Inputs]] = {
 }
 
 
-class Job:
+class Product:
     is_gradient = False
 
     def __init__(
@@ -39,6 +40,7 @@ class Job:
         dtype: str,
         precision: str,
         data: str = "normal",
+        column_major: Sequence[bool] = (False, False),
     ) -> None:
         rows, columns, depth = shape
         where: dict[str, Any] = {"generator": generator, "device": generator.device}
@@ -46,7 +48,10 @@ class Job:
             torch.randn(sizes, dtype=getattr(torch, dtype), **where)
             for sizes in ((rows, depth), (depth, columns))
         )
-        self.inputs: Inputs = _DATA[data](a, b)
+        self.inputs: Inputs = tuple(
+            x.T.contiguous().T if flag else x
+            for x, flag in zip(_DATA[data](a, b), column_major, strict=True)
+        )
         self._precision = precision
 
     def oracle(self) -> Result:
@@ -64,6 +69,20 @@ class Job:
             return _mm_in_tf32 if precision == "tf32" else torch.mm
         backend = backend_of(implementation)
         return lambda a, b: matmul(a, b, precision=precision, backend=backend)
+
+
+class Gradients(BackwardJob):
+    """Each is a product, and has a product's bound."""
+
+    def __init__(self, product: Product, generator: torch.Generator) -> None:
+        a, b = product.inputs
+        super().__init__(product, generator, (a.shape[0], b.shape[1]), reference="torch")
+        self.bound = product.bound
+
+
+def Job(generator: torch.Generator, backward: bool = False, **options: Any) -> Product | Gradients:
+    product = Product(generator, **options)
+    return Gradients(product, generator) if backward else product
 
 
 def _mm_in_tf32(a: Tensor, b: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 
 from rafters.bench.workload import ITEM_BYTES, OURS, Series, Workload
 
+REST_SECONDS = 0.03
+
 _SQUARES = [(n, n, n) for n in (32, 256, 1024, 4096, 5000)]
 _OBLONGS = [
     (65_536, 512, 512),  # tall
@@ -18,7 +20,7 @@ _DATA = ("uniform", "scaled", "infinity", "lognormal", "heavy")
 _LOOP = {"eager": True, "eager_calls": 1000}
 
 
-def _workload(shape: tuple[int, int, int], mode: str, suffix: str = "", **marks: Any) -> Workload:
+def workload(shape: tuple[int, int, int], mode: str, suffix: str = "", **marks: Any) -> Workload:
     """The shape is M, N and K. The mode is a dtype, or "tf32"."""
     rows, columns, depth = shape
     dtype, precision = ("float32", mode) if mode == "tf32" else (mode, "fp32")
@@ -32,21 +34,32 @@ def _workload(shape: tuple[int, int, int], mode: str, suffix: str = "", **marks:
 
 
 def _on_data(side: int, data: str) -> Workload:
-    plain = _workload((side, side, side), "float32", f"-{data}")
+    plain = workload((side, side, side), "float32", f"-{data}")
     return replace(plain, parameters={**plain.parameters, "data": data})
+
+
+def _backward(shape: tuple[int, int, int], dtype: str) -> Workload:
+    """Two products, which read the operands and the result's gradient, and write two gradients."""
+    (m, n, k), forward = shape, workload(shape, dtype, f"-{dtype}")
+    return replace(
+        forward,
+        parameters={**forward.parameters, "backward": True},
+        bytes=(2 * (m * k + k * n) + m * n) * ITEM_BYTES[dtype],
+        flops=2 * forward.flops,
+    )
 
 
 def _series(mode: str, title: str, *more_kernels: str) -> Series:
     kernels = (f"{OURS}:{name}" for name in ("cuda.wgmma", "triton.mma", *more_kernels))
     quick = (1024, 4096) if mode in ("float32", "bfloat16") else ()
     workloads = [
-        _workload(shape, mode, quick=shape[0] in quick, memory=shape[0] == 4096)
+        workload(shape, mode, quick=shape[0] in quick, memory=shape[0] == 4096)
         for shape in _SQUARES
     ]
-    workloads += [_workload(shape, mode) for shape in _OBLONGS]
+    workloads += [workload(shape, mode) for shape in _OBLONGS]
     implementations = (OURS, "torch", *kernels)
     return Series(
-        "matmul", mode, title, implementations, (*workloads,), "TFLOP/s", rest_seconds=0.03
+        "matmul", mode, title, implementations, (*workloads,), "TFLOP/s", rest_seconds=REST_SECONDS
     )
 
 
@@ -62,7 +75,21 @@ SERIES = (
         (OURS, "torch"),
         tuple(_on_data(side, data) for side in (1024, 4096) for data in _DATA),
         "TFLOP/s",
-        rest_seconds=0.03,
+        rest_seconds=REST_SECONDS,
+    ),
+    Series(
+        "matmul",
+        "backward",
+        "matmul, backward",
+        (OURS, "torch"),
+        (
+            _backward((1024, 1024, 1024), "float32"),
+            _backward((4096, 4096, 4096), "float32"),
+            _backward((16_384, 3072, 768), "float32"),  # a layer of an MLP
+            _backward((2048, 50_257, 768), "bfloat16"),
+        ),
+        "TFLOP/s",
+        rest_seconds=REST_SECONDS,
     ),
     Series(
         "matmul",
@@ -70,18 +97,18 @@ SERIES = (
         "matmul in a Python loop of 1000 calls",
         (OURS, "torch"),
         (
-            *(_workload((n, n, n), "float32", "-float32", **_LOOP) for n in (256, 1024, 4096)),
-            *(_workload((n, n, n), "bfloat16", "-bfloat16", **_LOOP) for n in (256, 1024, 2048)),
+            *(workload((n, n, n), "float32", "-float32", **_LOOP) for n in (256, 1024, 4096)),
+            *(workload((n, n, n), "bfloat16", "-bfloat16", **_LOOP) for n in (256, 1024, 2048)),
         ),
         "TFLOP/s",
-        rest_seconds=0.03,
+        rest_seconds=REST_SECONDS,
     ),
     Series(
         "matmul",
         "cpu",
         "matmul on the CPU, through the torch backend",
         (OURS, "torch"),
-        tuple(_workload((n, n, n), "float32", quick=True) for n in (32, 256)),
+        tuple(workload((n, n, n), "float32", quick=True) for n in (32, 256)),
         "TFLOP/s",
         device="cpu",
     ),

@@ -20,25 +20,27 @@ class Job:
         dim: int,
         log: bool,
         backward: bool,
+        order: Sequence[int] | None = None,
     ) -> None:
-        if log and backward:
-            raise ValueError("the suite has no backward of log_softmax")
+        """`order` lists the axes as they lie in memory, slowest first."""
         self._dim, self._log, self._dtype = dim, log, getattr(torch, dtype)
+        self._gradient = ops.LOG_SOFTMAX_BACKWARD if log else ops.SOFTMAX_BACKWARD
+        self._in_torch = torch.log_softmax if log else torch.softmax
         self.is_gradient = backward
 
         def normal() -> torch.Tensor:
-            return torch.randn(
-                shape, generator=generator, device=generator.device, dtype=self._dtype
-            )
+            axes = list(order or range(len(shape)))
+            x = torch.empty_permuted(shape, axes, device=generator.device, dtype=self._dtype)
+            return x.normal_(generator=generator)
 
-        self.inputs: Inputs = (normal(), normal().softmax(dim)) if backward else (normal(),)
+        self.inputs: Inputs = (normal(), self._in_torch(normal(), dim)) if backward else (normal(),)
 
     def oracle(self) -> Result:
         return self._torch()(*(x.double() for x in self.inputs))
 
     def kernel(self, backend: str) -> str:
         forward = ops.LOG_SOFTMAX if self._log else ops.SOFTMAX
-        operator = ops.SOFTMAX_BACKWARD if self.is_gradient else forward
+        operator = self._gradient if self.is_gradient else forward
         return operator.select(self.inputs, (self._dim, 1.0, self._dtype), backend)[0].name
 
     def call(self, implementation: str) -> Call:
@@ -53,17 +55,16 @@ class Job:
         ]()
 
     def _torch(self) -> Call:
-        dim, function = self._dim, torch.log_softmax if self._log else torch.softmax
+        dim, function = self._dim, self._in_torch
         if self.is_gradient:
-            return lambda grad, y: torch.ops.aten._softmax_backward_data(grad, y, dim, y.dtype)
+            backward = getattr(torch.ops.aten, f"_{function.__name__}_backward_data")
+            return lambda grad, y: backward(grad, y, dim, y.dtype)
         return lambda x: function(x, dim)
 
     def _ours(self, backend: str) -> Call:
         dim, function = self._dim, log_softmax if self._log else softmax
         if self.is_gradient:
-            return lambda grad, y: ops.SOFTMAX_BACKWARD.call(
-                (grad, y), (dim, 1.0, y.dtype), backend
-            )
+            return lambda grad, y: self._gradient.call((grad, y), (dim, 1.0, y.dtype), backend)
         return lambda x: function(x, dim, backend=backend)
 
     def _liger(self) -> Call:

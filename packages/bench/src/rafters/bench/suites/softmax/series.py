@@ -15,7 +15,7 @@ _LADDER = (
 )
 
 
-def _workload(
+def workload(
     shape: tuple[int, ...],
     dtype: str,
     *,
@@ -51,7 +51,7 @@ SERIES = (
         "widths",
         "Softmax of 128 float32 rows",
         _ALL,
-        tuple(_workload((128, 2**p), _F32, quick=p % 4 == 2) for p in range(10, 21)),
+        tuple(workload((128, 2**p), _F32, quick=p % 4 == 2) for p in range(10, 21)),
         x_label="width",
     ),
     Series(
@@ -60,14 +60,14 @@ SERIES = (
         "Softmax at the shapes of models",
         _ALL,
         (
-            _workload((1024, 1024), _F32, quick=True, eager=True),
-            _workload((1, 151_936), _F32, quick=True, eager=True),  # sampling one token
-            _workload((64, 151_936), _BF16),
-            _workload((4096, 131_072), _BF16, memory=True),  # the logits of a training batch
-            _workload((4096, 50_257), _BF16, quick=True),  # GPT-2's: no row is aligned
-            _workload((65_536, 4096), _BF16),  # attention scores
-            _workload((302_592, 197), _BF16),  # a ViT's: 128 images x 12 heads x 197 tokens
-            _workload((262_144, 64), _F32),  # a router of experts
+            workload((1024, 1024), _F32, quick=True, eager=True),
+            workload((1, 151_936), _F32, quick=True, eager=True),  # sampling one token
+            workload((64, 151_936), _BF16),
+            workload((4096, 131_072), _BF16, memory=True),  # the logits of a training batch
+            workload((4096, 50_257), _BF16, quick=True),  # GPT-2's: no row is aligned
+            workload((65_536, 4096), _BF16),  # attention scores
+            workload((302_592, 197), _BF16),  # a ViT's: 128 images x 12 heads x 197 tokens
+            workload((262_144, 64), _F32),  # a router of experts
         ),
     ),
     Series(
@@ -76,10 +76,20 @@ SERIES = (
         "Softmax backward",
         (OURS, "torch", "torch.compile", "liger", "quack", *CEILINGS),
         (
-            _workload((1024, 1024), _F32, backward=True, quick=True),
-            _workload((4096, 131_072), _BF16, backward=True, memory=True),
-            _workload((4096, 50_257), _BF16, backward=True, quick=True),
-            _workload((65_536, 4096), _BF16, backward=True),
+            workload((1024, 1024), _F32, backward=True, quick=True),
+            workload((4096, 131_072), _BF16, backward=True, memory=True),
+            workload((4096, 50_257), _BF16, backward=True, quick=True),
+            workload((65_536, 4096), _BF16, backward=True),
+        ),
+    ),
+    Series(
+        "softmax",
+        "variants_backward",
+        "log_softmax, and softmax over an inner axis, backward",
+        (OURS, "torch", *CEILINGS),
+        (
+            workload((4096, 50_257), _BF16, log=True, backward=True),
+            workload((16, 21, 512, 512), _F32, dim=1, backward=True),
         ),
     ),
     Series(
@@ -88,10 +98,10 @@ SERIES = (
         "log_softmax, and softmax over an inner axis",
         _TORCH,
         (
-            _workload((4096, 131_072), _BF16, log=True),
-            _workload((4096, 50_257), _BF16, log=True),
-            _workload((16, 21, 512, 512), _F32, dim=1),  # the classes of a segmentation
-            _workload((64, 1024, 1024), _BF16, dim=1),
+            workload((4096, 131_072), _BF16, log=True),
+            workload((4096, 50_257), _BF16, log=True),
+            workload((16, 21, 512, 512), _F32, dim=1),  # the classes of a segmentation
+            workload((64, 1024, 1024), _BF16, dim=1),
         ),
     ),
     Series(
@@ -99,7 +109,7 @@ SERIES = (
         "ladder",
         "Every softmax kernel, on 256 MiB of float32",
         (*(f"{OURS}:{name}" for name in _LADDER), "torch", *CEILINGS),
-        tuple(_workload((2 ** (26 - p), 2**p), _F32) for p in range(6, 21, 2)),
+        tuple(workload((2 ** (26 - p), 2**p), _F32) for p in range(6, 21, 2)),
         x_label="width",
     ),
     Series(
@@ -107,7 +117,7 @@ SERIES = (
         "cpu",
         "Softmax on the CPU, through the torch backend",
         (OURS, "torch", *CEILINGS),
-        tuple(_workload((128, 2**p), _F32, quick=True) for p in (8, 10, 12)),
+        tuple(workload((128, 2**p), _F32, quick=True) for p in (8, 10, 12)),
         x_label="width",
         device="cpu",
     ),

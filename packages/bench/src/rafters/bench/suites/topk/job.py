@@ -1,12 +1,15 @@
 """The inputs, the check and each implementation's call for one top-k workload."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rafters.bench.backward import BackwardJob
 from rafters.bench.suites.topk import rivals
 from rafters.bench.suites.topk.check import masked, right_rows
+from rafters.bench.suites.topk.plain import PlainJob
 from rafters.bench.suites.topk.scores import fill, slice_length
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import backend_of, is_ours
@@ -14,7 +17,7 @@ from rafters.selection import ops, topk, topk_indices
 from rafters.selection.compat import TopkSelectorOp
 
 
-class Job:
+class Indexer:
     """The inputs are `[rows, width, groups]` scores, and the end of each row's window."""
 
     is_gradient = False
@@ -99,3 +102,14 @@ class Job:
         return lambda scores, ends: topk_indices(
             scores[..., 0], k, ends=ends, sort_indices=sort, backend=backend
         )
+
+
+def Job(
+    generator: torch.Generator, function: str, backward: bool = False, **options: Any
+) -> Indexer | PlainJob | BackwardJob:
+    if function != "plain":
+        return Indexer(generator, function=function, **options)
+    job = PlainJob(generator, **options, distinct=backward)
+    if backward:
+        return BackwardJob(job, generator, (options["shape"][0], options["k"]), reference="torch")
+    return job

@@ -50,6 +50,34 @@ def _workload(
     )
 
 
+def plain_workload(
+    rows: int,
+    width: int,
+    k: int,
+    dtype: str,
+    *,
+    sort: bool = True,
+    largest: bool = True,
+    backward: bool = False,
+) -> Workload:
+    """`topk` of a matrix, with any of its options. A backward moves as many bytes."""
+    words = [f"{rows}x{width}", f"k{k}", dtype, "unsorted" * (not sort), "smallest" * (not largest)]
+    return Workload(
+        label="-".join(filter(None, words)),
+        parameters={
+            "shape": [rows, width],
+            "k": k,
+            "dtype": dtype,
+            "function": "plain",
+            "sort": sort,
+            "largest": largest,
+            "backward": backward,
+        },
+        bytes=rows * (width * ITEM_BYTES[dtype] + k * (8 + ITEM_BYTES[dtype])),
+        flops=rows * width,
+    )
+
+
 SERIES = (
     Series(
         "topk",
@@ -102,6 +130,16 @@ SERIES = (
             _workload(1024, 151_936, 50, "topk", dtype="bfloat16"),
             _workload(16_384, 256, 8, "topk", quick=True),  # a router of experts
             _workload(16_384, 4096, 64, "topk"),
+        ),
+    ),
+    Series(
+        "topk",
+        "backward",
+        "topk, backward",
+        (OURS, "torch"),
+        (
+            plain_workload(16_384, 256, 8, "float32", backward=True),  # a router of experts
+            plain_workload(4096, 16_384, 64, "float32", backward=True),  # a sparse autoencoder
         ),
     ),
     Series(
