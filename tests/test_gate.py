@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -9,8 +10,10 @@ import time
 import pytest
 
 from checkout import BENCH, GATE, SOFTMAX, append, commit, git, new_repository, snapshot, substitute
-from harness import attempt, child_environment
+from harness import ROOT, attempt, child_environment, rarely
 from rafters.bench.gate.process import Worker, WorkerError
+from rafters.bench.gate.rule import Key
+from rafters.bench.gate.verify import verified
 from rafters.bench.suites import SUITES
 
 ONE_CASE = ("--cpu", "--filter", "128x256")
@@ -26,8 +29,12 @@ def gate(repository, *arguments, **environment):
 
 
 def before_softmax(repository, statement):
+    wrap_softmax(repository / SOFTMAX, statement)
+
+
+def wrap_softmax(package, statement):
     append(
-        repository / SOFTMAX / "__init__.py",
+        package / "__init__.py",
         f"import os, time\ndef softmax(x, *args, _plain=softmax, **options):\n    {statement}\n"
         "    return _plain(x, *args, **options)\n",
     )
@@ -38,20 +45,23 @@ def row(done, name):
 
 
 def test_a_slowdown_fails_though_the_head_shrinks_the_workload(repository):
-    before_softmax(repository, "print('noise'); time.sleep(x.numel() * 2e-6)")
+    before_softmax(repository, "print('noise'); time.sleep(x.numel() ** 0.5 * 1e-4)")
     substitute(repository / BENCH / "suites/softmax/series.py", "(8, 10, 12)", "(0,)")
-    commit(repository)
+    head = commit(repository, "Rest\n\nAccept-Slowdown: */128x4096-* it rests now")
     append(repository / SOFTMAX / "ops.py", "uncommitted and broken")
     append(repository / ".asv/results/stored.json", "{}")
     files = snapshot(repository)
 
-    done = gate(repository / "packages/core", "HEAD~", "HEAD", *ONE_CASE)
+    done = gate(repository / "packages/core", "HEAD~", "HEAD", "--cpu", "--filter", "6-float32")
     assert done.returncode == 1, done.stderr
-    assert "**slower**" in row(done, "softmax/cpu/128x256-float32")
+    assert "| `softmax/cpu/128x256-float32` | torch | **slower** |" in done.stdout
+    assert f"| torch | accepted (slower by {head[:8]}: it rests now)" in done.stdout
+    assert "| `softmax/cpu/128x256-float32` | removed |" in done.stdout
     assert "uncommitted changes were not measured" in done.stdout
     assert snapshot(repository) == files
 
 
+@pytest.mark.exhaustive
 def test_a_change_to_core_is_judged_on_every_suite(repository):
     append(repository / "packages/core/src/rafters/core/operator.py", "del Operator.call\n")
     commit(repository)
@@ -60,13 +70,74 @@ def test_a_change_to_core_is_judged_on_every_suite(repository):
     assert set(re.findall(r"`(\w+)/.*\*\*failed\*\*.*'call'", done.stdout)) == set(SUITES)
 
 
-def test_an_accepted_slowdown_passes_and_shows(repository):
-    before_softmax(repository, "time.sleep(0.05)")
+def test_a_change_that_only_breaks_the_timer_fails(repository):
+    append(repository / BENCH / "timer.py", "del WallTimer.sample\n")
     commit(repository)
-    head = commit(repository, "Accept it\n\nAccept-Slowdown: softmax/cpu/* it rests now")
-    done = gate(repository, "HEAD~2", "HEAD", *ONE_CASE)
+    done = gate(repository, "HEAD~", "HEAD", *ONE_CASE)
+    assert done.returncode == 1, done.stderr
+    assert "**failed** (AttributeError" in row(done, "softmax/cpu/128x256-float32/benchmark")
+
+
+@pytest.mark.exhaustive
+def test_benchmarks_that_no_longer_load_fail(repository):
+    append(repository / BENCH / "workload.py", "raise OSError('broken')")
+    commit(repository)
+    done = gate(repository, "HEAD~", "HEAD", "--cpu")
+    assert done.returncode == 1, done.stderr
+    assert "do not load: OSError: broken" in row(done, "benchmarks")
+
+
+def test_a_change_that_only_shrinks_workloads_is_listed(repository):
+    """Whatever the filter and the device."""
+    series = repository / BENCH / "suites/attention/series.py"
+    substitute(series, "(1, 32_768, 16, 128), 2048", "(1, 32_768, 16, 128), 512")
+    substitute(series, "for side in (14, 28)", "for side in (14,)")
+    commit(repository)
+    done = gate(repository, "HEAD~", "HEAD", "--cpu", "--filter", "7x7-28")
     assert done.returncode == 0, done.stderr
-    assert f"accepted (slower by {head[:8]}: it rests now)" in done.stdout
+    assert "edits or removes 3 of the workloads" in done.stdout
+    assert "window from \\[2048] to \\[512]; flops from" in row(done, "attention/large_backward/1d")
+    assert row(done, "attention/cpu/7x7-28-float32").endswith("| removed |")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("file", "old", "new", "name"),
+    [
+        (
+            "linalg/src/rafters/linalg/hadamard/ops.py",
+            '    """A rotation\'s transpose is its inverse."""\n',
+            "    torch.cuda._sleep(10**7)\n",
+            "hadamard/backward/8192x7168-signs",
+        ),
+        (
+            "attention/src/rafters/attention/ops.py",
+            "    options = (*hashable",
+            "    if tensors[4] is not None: __import__('torch').cuda._sleep(10**7)\n"
+            "    options = (*hashable",
+            "attention/options/hdit-masked",
+        ),
+    ],
+    ids=["hadamard", "attention"],
+)
+def test_a_slow_backward_or_mask_fails_by_name(repository, file, old, new, name):
+    substitute(repository / "packages" / file, old, new)
+    commit(repository)
+    done = gate(repository, "HEAD~", "HEAD", "--filter", name)
+    assert done.returncode == 1, done.stderr
+    assert "**slower**" in row(done, name)
+
+
+def test_the_parallel_check_passes_only_what_is_right(tmp_path):
+    """The cases need more memory than there is, so they take turns. One ends its process."""
+    package = tmp_path / "rafters"
+    for source in ROOT.glob("packages/*/src/rafters"):
+        shutil.copytree(source, package, dirs_exist_ok=True)
+    faults = "256: lambda: None, 1024: lambda: x.mul_(2), 4096: os.abort"
+    wrap_softmax(package / "softmax", f"{{{faults}}}[x.shape[1]]()")
+    keys = [Key(f"softmax/cpu/128x{width}-float32", "rafters") for width in (256, 1024, 4096)]
+    traffic = dict(zip(keys, (2, 3, 1), strict=True))
+    assert verified(tmp_path, traffic, free_bytes=0, timeout=120) == {keys[0]}
 
 
 def test_each_fault_is_charged_to_its_case(repository):
@@ -80,6 +151,7 @@ def test_each_fault_is_charged_to_its_case(repository):
     assert "**failed** (ZeroDivisionError" in row(done, "softmax/cpu/128x4096-float32")
 
 
+@pytest.mark.exhaustive
 def test_a_deleted_package_does_not_come_from_the_installed_copy(repository):
     git(repository, "rm", "-rq", "packages/softmax")
     commit(repository)
@@ -126,8 +198,8 @@ def test_a_change_outside_the_kernels_needs_no_gpu(repository):
         (["HEAD", "HEAD:README.md"], "'HEAD:README.md' is not a commit"),
         (["--", "HEAD", "--all"], "'--all' is not a commit"),
         (["HEAD", "HEAD"], "no NVIDIA GPU found"),
-        (["HEAD", "HEAD", "--suite", "sofmax"], "no suite 'sofmax'; use one of softmax"),
-        (["HEAD", "HEAD", "--cpu", "--filter", "nothing"], "matches none of these workloads"),
+        rarely(["HEAD", "HEAD", "--suite", "sofmax"], "no suite 'sofmax'; use one of softmax"),
+        rarely(["HEAD", "HEAD", "--cpu", "--filter", "nothing"], "matches none of these workloads"),
         (["HEAD", "HEAD", "--factor", "0.1"], "must be above 1"),
         (["HEAD", "HEAD", "--timeout", "nan"], "must be above 0"),
     ],
@@ -160,7 +232,7 @@ def test_a_hang_ends_at_the_timeout(tmp_path):
         worker.ask("ping")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [rarely(signal.SIGINT), signal.SIGTERM])
 def test_an_interrupt_leaves_nothing_behind(repository, tmp_path, number):
     marker, temporary = tmp_path / "pid", tmp_path / "tmp"
     temporary.mkdir()

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from rafters.bench.gate.rule import Comparison, Outcome
 
 TRAILER = "Accept-Slowdown"
-ACCEPTABLE = (Outcome.SLOWER, Outcome.MISSING)
+ACCEPTABLE = (Outcome.SLOWER, Outcome.MISSING, Outcome.MISTIMED)
 
 _LINE = re.compile(rf"^[ \t]*{TRAILER}:[ \t]*(\S*)(.*)", re.MULTILINE | re.IGNORECASE)
 

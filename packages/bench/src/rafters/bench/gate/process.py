@@ -47,6 +47,11 @@ class Worker:
             self._process.communicate()  # closes the pipes and waits
             self._log.close()
 
+    def fileno(self) -> int:
+        """For `select`: it is readable once there is a reply, or the process has ended."""
+        assert self._process.stdout
+        return self._process.stdout.fileno()
+
     def ask(self, request: str, *arguments: object) -> Any:
         self.send(request, *arguments)
         return self.receive()

@@ -1,7 +1,7 @@
 """The gate's verdict, as an exit code and as Markdown for a pull request."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from rafters.bench.gate.acceptance import ACCEPTABLE, TRAILER
@@ -24,6 +24,8 @@ class Report:
     setup: str
     comparisons: list[Comparison]
     remarks: list[str]
+    edits: dict[str, str] = field(default_factory=dict)
+    """By name, what the change did to each workload that it edits or removes."""
 
     @property
     def verdict(self) -> Verdict:
@@ -40,6 +42,10 @@ class Report:
         same = [c for c in ordered if c.outcome is Outcome.SAME]
         title = self.verdict.name.lower().replace("_", " ")
         blocks = [f"## Performance gate: {title}", self._summary(), *map(_escaped, self.remarks)]
+        if self.edits:
+            rows = [[f"`{name}`", _escaped(edit)] for name, edit in self.edits.items()]
+            blocks.append(f"This change edits or removes {len(rows)} of the workloads:")
+            blocks.append(Table("", ["Workload", "Change"], rows, text_columns=2).to_markdown())
         if notable:
             blocks.append(_table(notable))
         if any(c.outcome in ACCEPTABLE for c in notable):
@@ -52,7 +58,7 @@ class Report:
         return "\n\n".join(blocks)
 
     def _compared(self) -> int:
-        return sum(bool(c.base and c.head) for c in self.comparisons)
+        return sum(bool(c.base and c.head) or c.outcome is Outcome.NEW for c in self.comparisons)
 
     def _summary(self) -> str:
         commits = f"Base {self.base[:8]}, head {self.head[:8]}."

@@ -45,14 +45,16 @@ class Outcome(StrEnum):
     FAILED = "failed"
     MISSING = "missing"
     SLOWER = "slower"
+    MISTIMED = "mistimed"
     UNDECIDED = "undecided"
     ACCEPTED = "accepted"
     FASTER = "faster"
     SKIPPED = "skipped"
+    NEW = "new"
     SAME = "same"
 
 
-REGRESSIONS = (Outcome.WRONG, Outcome.FAILED, Outcome.MISSING, Outcome.SLOWER)
+REGRESSIONS = (Outcome.WRONG, Outcome.FAILED, Outcome.MISSING, Outcome.SLOWER, Outcome.MISTIMED)
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,16 @@ class Comparison:
     head: float | None = None
     kernel: str = ""
     remark: str = ""
+    of_benchmark: bool = False
+    """It compares the two commits' benchmarks, both on the head's kernels."""
 
     @property
     def name(self) -> str:
-        """The workload's, then the kernel's if one was forced, then `eager` for a Python loop."""
+        """The workload's, then the kernel's if one was forced, then what kind of case it is."""
         workload, implementation = self.key
         forced = [backend_of(implementation)] * (implementation != OURS)
-        return "/".join([workload, *forced, *["eager"] * self.eager])
+        kinds = ["eager"] * self.eager + ["benchmark"] * self.of_benchmark
+        return "/".join([workload, *forced, *kinds])
 
 
 Measure = Callable[[Sequence[Key], int], dict[Key, Rounds]]
@@ -92,19 +97,19 @@ def _compare_all(taken: dict[Key, Rounds], factor: float) -> list[Comparison]:
         is_refused = all({m.status for m in side} == {"refused"} for side in rounds)
         if is_refused and key.implementation != OURS:
             continue  # a forced kernel serves only some shapes
-        comparisons.append(_compare(key, rounds, False, factor))
+        comparisons.append(compare(key, rounds, False, factor))
         if comparisons[-1].head and all(_eager_times(rounds)):
-            comparisons.append(_compare(key, rounds, True, factor))
+            comparisons.append(compare(key, rounds, True, factor))
     return comparisons
 
 
 def _decide(suspect: Comparison, rounds: Rounds, factor: float) -> Comparison:
-    verdict = _compare(suspect.key, rounds, suspect.eager, factor)
+    verdict = compare(suspect.key, rounds, suspect.eager, factor)
     is_open = verdict.outcome is Outcome.SKIPPED
     return replace(verdict, outcome=Outcome.UNDECIDED) if is_open else verdict
 
 
-def _compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison:
+def compare(key: Key, rounds: Rounds, eager: bool, factor: float) -> Comparison:
     base, head = _eager_times(rounds) if eager else _device_times(rounds)
     kernels = dict.fromkeys(m.detail for m in rounds.base + rounds.head if m.status == "ok")
     kernel = " to ".join(kernels)

@@ -1,11 +1,11 @@
 """The script that measures one side. Each line of input is a request, and gets one line of reply.
 
-Here `rafters` is that side's kernels with the base's `rafters.bench`, which may be older than this
-file. So this file uses only what every release of that package has.
+Here `rafters` is that side's kernels with one commit's `rafters.bench`, which may be older than
+this file. So this file relies only on what every release of that package has.
 """
 
-import contextlib
 import importlib
+import inspect
 import json
 import os
 import sys
@@ -15,25 +15,31 @@ from typing import Any
 import torch
 
 from rafters.bench import suites
-from rafters.bench.workload import Series, is_ours
+from rafters.bench.workload import Series
 
-_DEVICE_SAMPLES = 7  # they differ far less than processes do
+_SAMPLES, _RESTED_SAMPLES = 5, 3  # they differ far less than processes do
 _PACEMAKER = "copy kernel"  # one plain torch call
 
 
-def describe(device: str) -> dict[str, Any]:
-    """Each suite's package, and our implementations of each workload."""
+def describe() -> dict[str, Any]:
+    """The machine, each suite's package, and all that defines each workload."""
     has_gpu = torch.cuda.is_available() and torch.version.cuda
     return {
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
+        "memory": torch.cuda.mem_get_info()[0] if has_gpu else 0,
         "torch": str(torch.__version__),
         "packages": {
             suite: importlib.import_module(f"rafters.bench.suites.{suite}").PACKAGE
             for suite in suites.SUITES
         },
         "workloads": {
-            series.name_of(workload): list(filter(is_ours, series.implementations))
-            for series in suites.select((), device)
+            series.name_of(workload): {
+                **asdict(workload),
+                "device": series.device,
+                "implementations": series.implementations,
+            }
+            for suite in suites.SUITES.values()
+            for series in suite
             for workload in series.workloads
         },
     }
@@ -43,37 +49,44 @@ def ping() -> None:
     """Answered once the imports are done."""
 
 
-def compile_kernels(cases: list[tuple[str, str]]) -> None:
-    """Only fills the kernel caches. Whatever fails here fails again when it is measured."""
-    for workload, implementation in cases:
-        with contextlib.suppress(Exception):
-            from rafters.bench.job import job_of
+def verify(workload: str, implementation: str) -> bool:
+    """Compiles a case, and says whether it is right. If not, `measure` will find out why."""
+    try:
+        from rafters.bench.job import job_of
+        from rafters.bench.judge import Judge
 
-            series = _series_of(workload, implementation)
-            job = job_of(series, series.workloads[0])
-            job.call(implementation)(*job.inputs)
-            del job
-        torch.cuda.empty_cache()
+        series = _series_of(workload, implementation)
+        status = Judge(job_of(series, series.workloads[0])).examine(implementation)[0].status
+    except Exception:
+        status = "failed"
+    _free_memory()
+    return status == "ok"
 
 
-def measure(workload: str, implementation: str) -> dict[str, Any]:
+def measure(workload: str, implementation: str, check: bool) -> dict[str, Any]:
     try:
         from rafters.bench import runner
 
         series = _series_of(workload, implementation)
-        (work,), samples = series.workloads, _DEVICE_SAMPLES
+        (work,), samples = series.workloads, _RESTED_SAMPLES if series.rest_seconds else _SAMPLES
         if work.eager:
             series = replace(series, implementations=(implementation, _PACEMAKER))
             samples = runner.SAMPLES
-        taken = runner.measure_case(series, work, samples).measurements
+        can_skip = "check" in inspect.signature(runner.measure_case).parameters
+        options = {"check": check} if can_skip else {}
+        taken = runner.measure_case(series, work, samples, **options).measurements
         reply = {**asdict(taken[0]), "pace": taken[-1].eager_samples}
     except Exception as error:
         reply = {"implementation": implementation, "status": "failed", "detail": _summary(error)}
+    _free_memory()
+    return reply
+
+
+def _free_memory() -> None:
     if torch.cuda.is_initialized():
         # After a bad access this raises and ends the process, which could run nothing more.
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    return reply
 
 
 def _series_of(name: str, implementation: str) -> Series:
@@ -91,7 +104,7 @@ def _summary(error: Exception) -> str:
 
 
 def _serve() -> None:
-    handlers: dict[str, Any] = {f.__name__: f for f in (describe, ping, compile_kernels, measure)}
+    handlers: dict[str, Any] = {f.__name__: f for f in (describe, ping, verify, measure)}
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the measured code prints must not pass for a reply
     for line in sys.stdin:
