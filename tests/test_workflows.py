@@ -114,3 +114,15 @@ def test_only_sound_results_are_stored(clone, name, message):
     assert name in done.stderr
     assert message in done.stderr
     assert restored(clone("third")) == {"benchmarks.json": b"{}", "H100/a.json": b"1"}
+
+
+def test_a_gpu_runner_installs_the_baselines_before_it_compares_with_them():
+    for flow, job in (("gpu", "tests"), ("history", "measure")):
+        commands = [step.get("run", "") for step in WORKFLOWS[flow]["jobs"][job]["steps"]]
+        assert commands[2] == ".venv/bin/python scripts/install_baselines.py"
+
+
+@pytest.mark.exhaustive
+def test_the_installs_check_compiles_each_operator():
+    done = script("compile_each_operator.py")
+    assert (done.returncode, done.stdout.count(": cuda.")) == (0, 5), done.stderr

@@ -29,7 +29,7 @@ jobs:
       - run: .ci/run
 
   newest:
-    name: CPU tests on the newest torch
+    name: All CPU tests on the newest torch
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
@@ -38,4 +38,4 @@ jobs:
           persist-credentials: false
       - run: make env
       - run: .venv/bin/uv pip install --python .venv/bin/python --upgrade-package torch torch
-      - run: make test
+      - run: make test-all

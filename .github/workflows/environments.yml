@@ -10,6 +10,7 @@ on:
       - Makefile
       - nix/**
       - pyproject.toml
+      - scripts/**
   schedule:
     - cron: "47 4 * * 1"
   workflow_dispatch:
@@ -41,6 +42,7 @@ jobs:
           sudo apt-get install --yes --no-install-recommends nix-bin
           sudo install --directory --owner "$USER" /nix
       - run: nix flake check --no-update-lock-file
+      - run: nix develop --no-update-lock-file --command python scripts/install_baselines.py
       - run: nix develop --no-update-lock-file --command make test
 
   conda:
@@ -54,4 +56,32 @@ jobs:
         with:
           persist-credentials: false
       - run: conda env create --file environment.yml
+      - run: conda run --live-stream --name rafters python scripts/install_baselines.py
       - run: conda run --live-stream --name rafters pytest --numprocesses auto --dist loadgroup --no-loadscope-reorder
+
+  pip:
+    name: pip install beside ${{ matrix.torch }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        torch:
+          - torch==2.11.0 cuda-bindings==13.0.3
+          - torch==2.11.0 --torch-backend=cu126
+          - torch
+    env:
+      TORCH: ${{ matrix.torch }}
+      UV_NO_CACHE: "1"
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - name: Make a user's environment, without the lock
+        run: |
+          python3 -m venv .venv
+          .venv/bin/pip install uv
+          echo "$TORCH" | xargs .venv/bin/uv pip install --python .venv/bin/python
+      - run: .venv/bin/pip install .
+      - run: .venv/bin/rafters info
+      - run: .venv/bin/python .ci/compile_each_operator.py

@@ -26,11 +26,8 @@ jobs:
         with:
           persist-credentials: false
       - run: make env
-      - name: Install NATTEN if the image has its wheel
-        run: find ~ -maxdepth 2 -path '*/wheels/natten-*.whl' -exec .venv/bin/pip install --no-deps {} +
-      - run: make test ARGS=--require-gpu
-      - run: .venv/bin/pip install -r baselines.lock
-      - run: .venv/bin/rafters info --require-baselines
+      - run: .venv/bin/python scripts/install_baselines.py # ends with --require-baselines
+      - run: make test ARGS="--require-gpu --require-natten"
       - run: .venv/bin/rafters bench --quick
 
   gate:
