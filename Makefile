@@ -8,14 +8,17 @@ TOOLS := $(abspath $(VENV))/tools
 LOCK := $(UV) pip compile pyproject.toml --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet
 
-.PHONY: bench test lint lint-workflows docs lock env
+.PHONY: bench test test-all lint lint-workflows docs lock env
 
 bench: $(READY)
 	$(BIN)/rafters bench --quick
 
 # Each worker holds a copy of torch, so their number is capped.
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 16 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test-all: export RAFTERS_TEST_ALL := 1
+test-all: test
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,12 +8,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 HAS_GPU = torch.cuda.is_available()
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 NO_GPU = "needs an NVIDIA GPU"
 LARGE_BYTES, CONTEXTS_BYTES = 40 << 30, 16 << 30
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+if IS_WORKER:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
@@ -29,6 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--require-natten", action="store_true", help="likewise without NATTEN")
     parser.addoption(
         "--as-gpu", choices=["sm_80", "sm_86"], help="on Hopper, run an older GPU's kernels"
     )
@@ -37,6 +39,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: this machine has no usable NVIDIA GPU")
+    if config.getoption("--require-natten") and not importlib.util.find_spec("natten"):
+        raise pytest.UsageError("--require-natten: run scripts/install_baselines.py first")
     if not HAS_GPU and importlib.util.find_spec("triton"):
         import fast_interpreter
 
@@ -51,8 +55,10 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: bool(item.get_closest_marker("large")))  # when the GPU is free
+def pytest_collection_modifyitems(config, items):
+    import harness
+    import thinning
+
     for i, item in enumerate(items):
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason=NO_GPU))
@@ -62,6 +68,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"large{i % at_once}"))
             if memory < LARGE_BYTES:
                 item.add_marker(pytest.mark.skip(reason="needs 40 GiB of GPU memory"))
+    if not harness.EXHAUSTIVE:
+        kept = thinning.usual(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+        items[:] = kept
+    if IS_WORKER:
+        thinning.spread(items)
+    items.sort(key=lambda item: bool(item.get_closest_marker("large")))  # when the GPU is free
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -75,7 +88,7 @@ def _seed_and_free(request):
     """Each test gets its own random data, the same in every run."""
     torch.manual_seed(int.from_bytes(request.node.nodeid.encode()) % (2**61 - 1))
     yield
-    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # the other workers need it
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 28:  # the other workers need it
         torch.cuda.empty_cache()
 
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from checkout import append, commit, new_repository
+from checkout import BENCH, append, commit, new_repository
 from harness import DEVICE, ROOT, run_python
 from rafters.bench.suites import SUITES
 
@@ -45,7 +45,9 @@ def test_run_and_publish(tmp_path):
     good = commit(repository)
     package.write_text(package.read_text() + BREAKAGE)  # only in the working tree, so far
     asv("machine", "--yes")
-    asv("run", "--bench", BENCHMARK)
+    absent = 'BASELINES["natten"] = Baseline("nowhere", ("nowhere",))\n'
+    append(repository / BENCH / "baselines.py", absent)
+    assert "the baseline natten is missing" in asv("run", "--bench", BENCHMARK)
 
     result = stored(good)
     assert result["params"][0][:2] == ["'rafters'", "'torch'"]
@@ -63,6 +65,7 @@ def test_run_and_publish(tmp_path):
     assert json.loads(graph.read_text())[0][1][:2] == pytest.approx(result["result"][:2], rel=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_record_catches_up(tmp_path):
     repository = new_repository(tmp_path / "repository")
     for suite in SUITES:

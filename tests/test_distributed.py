@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
-from harness import DEVICE, run_python
+from harness import DEVICE, few_or_all, run_python
 from operators import CASES, MERGE, weights_for
 from rafters.attention import NeighborhoodAttention2D
 from rafters.linalg import hadamard_rotate, matmul
@@ -68,7 +68,7 @@ def check_every_operator(mesh):
     for case in [*CASES, MERGE]:
         first = case.axes(next(iter(case.tensors)))
         for letter in sorted(set("bhr") & set(first)):
-            for size in (4, 3) if letter != "b" else (4, 3, 1):
+            for size in few_or_all([3], [4, 3]) + [1] * (letter == "b"):
                 results = compare(case, mesh, letter, **{letter: size})
                 assert results[0].placements == (Shard(first.index(letter)),), (case, letter)
 
@@ -114,7 +114,8 @@ def check_out(mesh):
 
 
 def check_compiled(mesh):
-    for name, letter in (("softmax", "r"), ("na2d", "h"), ("topk_indices", "b"), ("matmul", "n")):
+    calls = [("matmul", "n"), ("softmax", "r"), ("na2d", "h"), ("topk_indices", "b")]
+    for name, letter in few_or_all(calls[:1], calls):
         case = BY_NAME[name]
         torch.compiler.reset()
         run = torch.compile(lambda x, c=case: c(x, "auto"), fullgraph=True, backend="aot_eager")

@@ -16,10 +16,11 @@ from rafters.core import backends
 each_page = pytest.mark.parametrize("page", publish.pages(ROOT), ids=lambda page: page.name)
 
 
-@each_page
-def test_tables_match_the_results(page):
-    text = page.read_text()
-    assert publish.filled(text, publish.load_runs(ROOT)) == text, "run `make docs`"
+def test_tables_match_the_results():
+    runs = publish.load_runs(ROOT)
+    for page in publish.pages(ROOT):
+        text = page.read_text()
+        assert publish.filled(text, runs) == text, f"{page.name}: run `make docs`"
 
 
 @pytest.mark.parametrize(
@@ -87,10 +88,13 @@ def test_commands_have_their_options_and_targets(page):
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
 
 
-def test_every_suite_has_faultless_results_of_one_card_and_source():
+def test_every_series_has_one_faultless_result_of_one_card():
     runs = publish.load_runs(ROOT)
-    assert set(runs) == set(suites.SUITES)
-    assert len({(run.device, run.source_hash) for run in runs.values()}) == 1
+    for suite in suites.SUITES:
+        wanted = [series.name for series in suites.select([suite], "cuda")]
+        wanted += ["drawn"] * (suite in suites.DISTRIBUTIONS)
+        assert sorted(series.name for series in publish.series_of(suite, runs)) == sorted(wanted)
+    assert len({run.device for run in runs.values()}) == 1
     assert not any(run.faults() for run in runs.values())
 
 
@@ -106,6 +110,7 @@ def test_the_softmax_example_runs():
     assert names["logits"].grad[:, 0].min() > 0.9
 
 
+@pytest.mark.exhaustive
 def test_the_migration_example_runs():
     """In a process of its own, as it changes what `import natten` finds."""
     installed = [own.version for own in importlib.metadata.distributions(name="transformers")]

@@ -71,6 +71,7 @@ def test_the_gate_measures_it_alone(repository):
     assert "softmax" not in done.stdout
 
 
+@pytest.mark.exhaustive
 def test_asv_tracks_it_from_its_first_commit(repository, tmp_path):
     pytest.importorskip("asv")
     run_python("-m", "asv", "machine", "--yes", cwd=repository, HOME=tmp_path)

@@ -45,6 +45,7 @@ def test_an_installed_wheel_runs_the_command_and_every_example(tmp_path):
         assert_example_works(shutil.copy(example, tmp_path), **outside)
 
 
+@pytest.mark.exhaustive
 def test_pip_installs_from_git(tmp_path):
     pytest.importorskip("hatchling")
     install(f"git+{new_repository(tmp_path / 'repository').as_uri()}", tmp_path / "site")

@@ -21,13 +21,16 @@ ON_GPU = DEVICE == "cuda"
 
 def each_call(cases=CASES, *, traced=False):
     """Without a GPU, what is `traced` is tried on one backend, and the rest on all that run.
-    Attention is too slow in Triton's interpreter: its own tests pick their calls."""
+    Attention is too slow in Triton's interpreter: its own tests pick their calls. Its ranks
+    are all traced by the same code."""
     calls = []
     for case in cases:
         for name in ["auto", *case.backends]:
             is_slow = name in ("triton.halo", "triton.slots")
             on_cpu = name == "auto" if traced else name != "auto" and not is_slow
             marks = [*on_backend(name).marks, *([] if on_cpu else [pytest.mark.gpu])]
+            is_other_rank = str(case).startswith(("na1d_", "na3d"))
+            marks += [pytest.mark.exhaustive] * (traced and is_other_rank)
             calls.append(pytest.param(case, name, marks=marks, id=f"{case}-{name}"))
     return pytest.mark.parametrize(("case", "backend"), calls)
 
@@ -114,6 +117,7 @@ def _stepped_and_expanded(x):
     return x[:1].repeat_interleave(2, -1)[..., 1::2].expand(x.shape)
 
 
+@pytest.mark.sweep(by=("case", "backend"), most=1)
 @each_call()
 @pytest.mark.parametrize(
     "layout",
@@ -169,6 +173,7 @@ def test_more_than_65535_batches(case, backend):
     check_repeated(case, backend, lambda _: 22_000)
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.gpu
 @pytest.mark.large
 @each_call()
@@ -243,6 +248,7 @@ def test_second_derivatives(case, backend):
     assert relative_error(second(tensors, backend), exact) < 0.02
 
 
+@pytest.mark.sweep(by=())
 @each_call(traced=True)
 def test_it_compiles_once_for_all_sizes(case, backend):
     torch.compiler.reset()
@@ -257,6 +263,7 @@ def test_it_compiles_once_for_all_sizes(case, backend):
                 assert_identical(case.step(tensors, backend, compiled), expected)
 
 
+@pytest.mark.sweep(by=())
 @each_call(traced=True)
 def test_it_exports(case, backend):
     class Model(torch.nn.Module):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from checkout import SOFTMAX, append, commit, new_repository, snapshot
-from harness import ROOT, attempt, run_python
+from harness import ROOT, attempt, rarely, run_python
 from rafters.bench.environment import source_hash
 
 pytest.importorskip("asv")
@@ -23,8 +23,10 @@ def repository(tmp_path):
 def saved_run(repository, only=SHAPE, factors=None):
     """The docs' run, cut down and scaled, as if it had measured this working tree."""
     run = json.loads((ROOT / "docs/results/softmax.json").read_text())
+    folders = list(repository.glob("packages/*/src/rafters"))
     run |= {
-        "source_hash": source_hash(repository.glob("packages/*/src/rafters")),
+        "source_hash": source_hash(folders),
+        "suite_hashes": {"softmax": source_hash(folders, "softmax")},
         "device": "NVIDIA H200",
         "versions": {"python": "3.13.1"},
     }
@@ -47,6 +49,7 @@ def publish(repository, **environment):
     return lambda name: json.loads((repository / ".asv/html" / name).read_text())
 
 
+@pytest.mark.exhaustive
 def test_every_graph_opens_with_ours_and_a_baseline(repository):
     file = saved_run(repository, only="")
     measured = commit(repository)
@@ -71,6 +74,7 @@ def test_every_graph_opens_with_ours_and_a_baseline(repository):
     assert not [name for name in values if "Cpu" in name]
 
 
+@pytest.mark.exhaustive
 def test_a_slowdown_of_ours_is_listed_at_its_commit(repository):
     commits = []
     for i in range(6):
@@ -86,20 +90,33 @@ def test_a_slowdown_of_ours_is_listed_at_its_commit(repository):
     assert new / old == pytest.approx(1.17, abs=0.005)
 
 
-def test_a_partial_run_erases_nothing(repository):
+def test_runs_find_their_commits_and_a_partial_one_erases_nothing(repository):
+    """Another package's change outdates an older file, which has one hash, but not a newer one."""
+
     def stored():
-        (file,) = repository.glob(".asv/results/NVIDIA-H200/*-sources-*.json")
+        (file,) = repository.glob(f".asv/results/NVIDIA-H200/{newest[:8]}-sources-*.json")
         return {name: row[0] for name, row in json.loads(file.read_text())["results"].items()}
 
-    assert replay(repository, saved_run(repository)).returncode == 0
+    file = saved_run(repository)
+    older = json.loads(file.read_text())
+    del older["suite_hashes"]
+    append(repository / "packages/selection/src/rafters/selection/ops.py", "\n")
+    newest = commit(repository)
+    assert replay(repository, file).returncode == 0
     before = stored()
+    file.write_text(json.dumps(older))
+    assert "is from another commit" in replay(repository, file, newest).stderr
+
     file = saved_run(repository, factors={"rafters": 2})
     run = json.loads(file.read_text())
+    del run["suite_hashes"]
     run["series"] = [series for series in run["series"] if series["name"] == "models"]
     ours, torch, *_ = run["series"][0]["cases"][0]["measurements"]
     run["series"][0]["cases"][0]["measurements"] = [ours, torch | {"status": "missing"}]
     file.write_text(json.dumps(run))
-    assert replay(repository, file).returncode == 0
+    done = replay(repository, file)
+    assert done.returncode == 0
+    assert "the baseline torch was missing" in done.stdout
     before[BENCHMARK][0] *= 2
     assert stored() == before
 
@@ -107,11 +124,11 @@ def test_a_partial_run_erases_nothing(repository):
 @pytest.mark.parametrize(
     ("old", "new", "revision", "message"),
     [
-        ('"format": 1', '"format": 2', [], "has format 2"),
-        ('"series": [', '"series": ', [], "is not JSON"),
-        ('"samples": [', '"samples": [-1, ', [], "is damaged"),
+        rarely('"format": 1', '"format": 2', [], "has format 2"),
+        rarely('"series": [', '"series": ', [], "is not JSON"),
+        rarely('"samples": [', '"samples": [-1, ', [], "is damaged"),
         ('"NVIDIA H200"', '""', [], "is damaged"),
-        ('"source_hash": "', '"source_hash": "0', [], "not those of any of the last 2 commits"),
+        ('"softmax": "', '"softmax": "0', [], "not those of any of the last 2 commits"),
         ("", "", ["main~"], "is from another commit"),
         ('"shape": [4096', '"shape": [2048', [], f"softmax/models/{SHAPE} with other parameters"),
         ('"suite": "softmax"', '"suite": "other"', [], "none of the workloads"),

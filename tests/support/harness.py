@@ -19,11 +19,22 @@ from rafters.core.device import Gpu
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # C++ for the CPU takes a minute
+EXHAUSTIVE = bool(os.environ.get("RAFTERS_TEST_ALL"))
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 H100 = Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233472)
 A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167936)
 SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_per_sm=102400)
+
+
+def few_or_all(few, everything):
+    """The first under `make test`, the second under `make test-all`."""
+    return everything if EXHAUSTIVE else few
+
+
+def rarely(*values):
+    """A test parameter that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def current_gpu():
@@ -49,6 +60,7 @@ def each(names):
 
 
 each_family = each(["cuda", "triton", "torch"])
+each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck", rarely("synccheck")])
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -150,8 +162,8 @@ def run_python(*arguments, **options):
 
 
 def to_compile(problems, gpu):
-    """For an older GPU, a machine without any compiles only the first: it has few cores."""
-    return problems if gpu.is_hopper or DEVICE == "cuda" else problems[:1]
+    """The first reaches every kernel. A machine without a GPU has few cores for older GPUs."""
+    return problems if EXHAUSTIVE and (gpu.is_hopper or DEVICE == "cuda") else problems[:1]
 
 
 def assert_all_compile(script, gpu, table, absent):

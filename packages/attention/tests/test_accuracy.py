@@ -10,23 +10,26 @@ import pytest
 import torch
 
 from attention_checks import ON_GPU, oracle, plain_call, random_call
-from harness import DEVICE, DTYPES, each_family, is_hopper, normal
+from harness import DEVICE, DTYPES, each_family, few_or_all, is_hopper, normal
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 
-@pytest.mark.parametrize("seed", range(45))
+@pytest.mark.parametrize("seed", range(few_or_all(18, 45)))
 def test_random_options_in_torch(seed):
     random_call(seed, roomy=seed % 5 == 0).check("torch")
 
 
-@pytest.mark.parametrize("seed", range(180 if ON_GPU else 9))
+@pytest.mark.parametrize(
+    "seed", few_or_all(range(18) if ON_GPU else [0, 4, 8], range(180 if ON_GPU else 9))
+)
 def test_random_options_in_triton(seed):
     random_call(seed).check("triton")
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("dim", [16, 32, 64, 96, 128, 256])
@@ -66,6 +69,7 @@ def test_offsets_of_64_bits(monkeypatch):
     plain_call((1, 5, 6, 1, 19), 3, rpb=normal(1, 5, 5), key_mask=mask, **more).check("triton")
 
 
+@pytest.mark.sweep(most=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "dim"),
@@ -79,6 +83,7 @@ def test_float32_logits_are_not_shrunk(backend, dim):
     assert abs(ours.double().abs().sum() / exact.abs().sum() - 1) < 4 * 2**-23
 
 
+@pytest.mark.sweep(most=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("backend", "dim"), [("triton", 256), ("cuda", 32), ("cuda", 128)])
@@ -103,6 +108,7 @@ def test_float32_ignores_the_tf32_switch(backend):
     assert max(error for error, _ in errors.values()) < 2e-5
 
 
+@pytest.mark.sweep(most=1)
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @each_family
@@ -122,6 +128,7 @@ def test_the_backward_repeats_bit_for_bit(backend, dtype):
     assert all(torch.equal(other[name], first[name]) for other in others for name in first)
 
 
+@pytest.mark.sweep(by=(), most=3)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("grid", "options", "dtype"),

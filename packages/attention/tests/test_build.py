@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attention_checks import meta, problems_on
-from harness import A100, H100, disassembly, run_python, to_compile, unset_uniform_registers
+from harness import A100, H100, disassembly, rarely, run_python, to_compile, unset_uniform_registers
 from rafters.attention.triton import plans
 from rafters.attention.unfused import registration as unfused
 from rafters.attention.unfused.triton import plans as unfused_plans
@@ -30,6 +30,7 @@ def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
     return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.parametrize(
     ("rank", "longest", "window", "dilation", "dim", "dtype"),
     [
@@ -92,7 +93,7 @@ def compile_all(gpu):
             print(launch.kernel.__name__)
 
 
-@pytest.mark.parametrize("gpu", ["H100", "A100"])
+@pytest.mark.parametrize("gpu", ["H100", rarely("A100")])
 def test_every_kernel_compiles(gpu):
     compiled = set(run_python(__file__, gpu, TRITON_INTERPRET=None).split())
     kernels = ("forward", "dq", "dkdv", "drpb", "dmore")

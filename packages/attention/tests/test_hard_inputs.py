@@ -108,6 +108,7 @@ def test_the_lowest_finite_bias_masks_nothing_on_its_own(backend):
     assert_close(na2d(q, q, v, 9, rpb=rpb, backend=backend).double(), expected, atol=4e-3, rtol=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 @pytest.mark.parametrize("filler", [NAN, math.inf])
 @each_family
@@ -129,6 +130,7 @@ def test_nan_stays_in_its_image(backend):
     assert all(x[1::2].isfinite().all() for x in call.on(backend).values())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scale", [1.3, 0.7, 0.25])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @each_family
@@ -184,6 +186,7 @@ def test_more_than_65535_images_and_heads(backend):
         plain_call(shape, 3).check(backend)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.gpu
 @pytest.mark.large
 @each(["cuda", "cuda.wgmma", "triton"])

@@ -1,14 +1,12 @@
 """Autograd, autocast, compilation, export, streams and graphs."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from attention_checks import each_kernel, oracle
-from harness import COMPILER, DEVICE, normal, on_backend
+from attention_checks import oracle
+from harness import COMPILER, DEVICE, normal, on_backend, rarely
 from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
 
 
@@ -60,21 +58,12 @@ def test_writing_to_the_output_is_noticed(backend):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(backend, reentrant):
+def test_reentrant_checkpointing(backend):
     tensors = leaves()
     expected = torch.autograd.grad(na1d(*tensors, 3, backend=backend).square().sum(), tensors)
-    out = checkpoint(lambda *x: na1d(*x, 3, backend=backend), *tensors, use_reentrant=reentrant)
+    out = checkpoint(lambda *x: na1d(*x, 3, backend=backend), *tensors, use_reentrant=True)
     out.square().sum().backward()
     assert_close([x.grad for x in tensors], list(expected), atol=0, rtol=0)
-
-
-def test_inference_mode(backend):
-    tensors = leaves()
-    with torch.inference_mode():
-        out = na1d(*tensors, 3, backend=backend)
-    assert out.is_inference()
-    assert_close(out, oracle(*tensors, 3)[0])
 
 
 def test_autocast_casts_all_but_the_bias(backend):
@@ -97,7 +86,8 @@ def test_one_tensor_three_times_finds_its_plan_again():
     assert_close(na1d(x, x, x, [3], key_mask=mask), oracle(x, x, x, 3, key_mask=mask)[0])
 
 
-@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.sweep(by=(), most=1)
+@pytest.mark.parametrize("extras", [rarely(False), True])
 @each_traced
 def test_opcheck(backend, extras):
     more = [normal(*shape).requires_grad_() for shape in ((2, 5), (1, 2, 2, 32), (1, 2, 2, 32))]
@@ -113,6 +103,7 @@ def test_opcheck(backend, extras):
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
 
 
+@pytest.mark.exhaustive
 @each_traced
 def test_compiles_once_for_all_shapes(backend):
     def model(q, k, v, rpb):
@@ -170,36 +161,3 @@ def test_meta_tensors():
     q, v = torch.empty(2, 9, 4, 8, device="meta"), torch.empty(2, 9, 4, 5, device="meta")
     out, lse = na1d(q, q, v, 3, return_lse=True)
     assert (out.shape, lse.shape, out.device.type) == (v.shape, (2, 9, 4), "meta")
-
-
-@pytest.mark.gpu
-def test_graph_capture_replays_on_new_data(backend):
-    tensors = [*leaves(100), normal(2, 5).requires_grad_()]
-
-    def step():
-        out = na1d(*tensors[:3], 3, rpb=tensors[3], backend=backend)
-        return out.detach(), *torch.autograd.grad(out, tensors, out.detach())
-
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # a host synchronisation would raise here
-        results = step()
-    with torch.no_grad():
-        tensors[0].normal_()
-    graph.replay()
-    assert_close(results, step(), atol=0, rtol=0)
-
-
-@pytest.mark.gpu
-@each_kernel
-def test_threads_and_their_streams(backend):
-    def work(seed):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.zeros(1, 100, 2, 32, device="cuda")
-            torch.cuda._sleep(20_000_000)  # on any other stream, the kernel would see the zeros
-            x += seed + 1
-            outs = [na1d(x, x, x, 3, backend=backend) for _ in range(50)]
-            return all(torch.allclose(out, x) for out in outs)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(8)))

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from attention_checks import Call, plain_call, random_call, random_large_call
-from harness import each, normal, run_sanitized
+from harness import each, each_tool, few_or_all, normal, run_sanitized
 from rafters.attention.hopper import plans
 from unfused_checks import on, random_step
 
-SEEDS = range(3, 12)
+SEEDS = few_or_all([0, 4, 8], range(3, 12))  # each rank and dtype
 # Many visits for each block: with rows fetched ahead, with late rows, and with partners.
 LAYERS = [
     ((40, 20, 14, 4, 32), 7, torch.bfloat16),
@@ -30,13 +30,13 @@ def test_the_unfused_steps_are_clean():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@each_tool
 def test_cuda_is_clean(tool):
     assert run_sanitized(tool, __file__, "cuda").count("launched") == len(SEEDS) + len(LAYERS)
 
 
 @each(["cuda.wgmma"])
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@each_tool
 def test_large_windows_are_clean(backend, tool):
     assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2
 

@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import oracle, plain_call, random_call
-from harness import each_dtype, is_hopper, normal
+from harness import each_dtype, few_or_all, is_hopper, normal
 from rafters.attention.cuda import cost, splits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
 
 
-@pytest.mark.parametrize("seed", range(135))
+@pytest.mark.parametrize("seed", few_or_all([*range(9), *range(45, 63)], range(135)))
 def test_random_options(seed, monkeypatch):
     """Two in three take any split that fits, and few parts, so that their blocks walk far."""
     rng = random.Random(seed)
@@ -29,6 +29,7 @@ def test_random_options(seed, monkeypatch):
     random_call(seed, for_cuda=True).check("cuda")
 
 
+@pytest.mark.sweep(by=())
 @each_dtype
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
@@ -50,6 +51,7 @@ def test_layers(shape, size, dilation, biased, dtype):
     plain_call(shape, size, dtype, dilation=dilation, **bias).check("cuda")
 
 
+@pytest.mark.sweep(by=())
 @each_dtype
 @pytest.mark.parametrize("scale", [3.0, 0.5])
 def test_an_online_softmax_of_huge_logits(dtype, scale):

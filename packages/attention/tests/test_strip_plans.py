@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
-from harness import A100, H100, SMALL_AMPERE, resource_usage
+from harness import A100, H100, SMALL_AMPERE, rarely, resource_usage
 from rafters.attention.cuda import plans
 from rafters.attention.cuda.splits import Split
 from rafters.attention.cuda.variants import longest_reach
@@ -103,7 +103,7 @@ def test_parts_cover_a_strip_and_none_is_empty():
             assert ends[-2] < steps <= ends[-1], split
 
 
-@pytest.mark.parametrize("gpu", [H100, SMALL_AMPERE], ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize("gpu", [rarely(H100), SMALL_AMPERE], ids=lambda gpu: gpu.arch)
 def test_every_kind_of_variant_compiles(gpu):
     for launch in (
         *launches(meta(2, 500, 2, 128, dtype=F32), 5, gpu, biased=True),
@@ -116,7 +116,7 @@ def test_every_kind_of_variant_compiles(gpu):
 
 @pytest.mark.parametrize(
     ("shape", "size"),
-    [((128, 56, 56, 2, 32), 7), ((128, 14, 14, 8, 32), 7), ((8, 128, 128, 8, 64), 13)],
+    [((128, 56, 56, 2, 32), 7), rarely((128, 14, 14, 8, 32), 7), rarely((8, 128, 128, 8, 64), 13)],
     ids=str,
 )
 def test_common_layers_spill_nothing(shape, size):
@@ -124,6 +124,7 @@ def test_common_layers_spill_nothing(shape, size):
     assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
 
 
+@pytest.mark.exhaustive
 def test_a_bias_takes_no_rows_from_a_full_ring():
     """Only the query pass gives way, to its tables of the gradient."""
     plain, biased = (launches(meta(8, 128, 128, 8, 64), 13, biased=b) for b in (False, True))

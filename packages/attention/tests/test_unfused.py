@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention_checks import FUNCTIONS, ON_GPU, oracle
-from harness import DTYPES, assert_accurate, assert_same_bits, each, normal
+from harness import DTYPES, assert_accurate, assert_same_bits, each, few_or_all, normal
 from rafters.attention import compat
 from unfused_checks import check, on, random_step, results
 
@@ -14,7 +14,7 @@ each_backend = each(["triton", "torch"])
 
 
 @pytest.mark.usefixtures("poisoned")
-@pytest.mark.parametrize("seed", range(54 if ON_GPU else 12))
+@pytest.mark.parametrize("seed", range(few_or_all(12 if ON_GPU else 6, 54 if ON_GPU else 12)))
 def test_any_mix_of_options(seed):
     check("triton", *random_step(seed))
 
@@ -41,6 +41,7 @@ def test_spare_slots_are_not_read(backend):
     assert outs[0].isfinite().all()
 
 
+@pytest.mark.sweep(by=(), most=3 if ON_GPU else 1)
 @pytest.mark.parametrize("dtype", DTYPES if ON_GPU else DTYPES[1:2], ids=str)
 @pytest.mark.parametrize(
     ("grid", "window"),
@@ -97,6 +98,7 @@ def test_second_derivatives():
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("step", ["qk", "av"])

@@ -17,7 +17,7 @@ from attention_checks import (
     plain_call,
     random_large_call,
 )
-from harness import each, normal, peak_of
+from harness import each, few_or_all, normal, peak_of
 from rafters.attention import na1d, na2d
 from rafters.attention.hopper import plans, tiling
 from rafters.bench.suites.attention.series import SERIES
@@ -34,7 +34,7 @@ def forward_call(shape, size, dtype=BF16, **options):
     return call
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", few_or_all([0, 1, 2, *range(18, 36)], range(120)))
 def test_random_options(backend, seed, monkeypatch):
     """Odd seeds take any width, and tickets however short the call."""
     if seed % 2:
@@ -47,6 +47,7 @@ def test_random_options(backend, seed, monkeypatch):
     call.check(backend)
 
 
+@pytest.mark.sweep
 @each_dim
 @pytest.mark.parametrize(
     ("shape", "size", "options"),
@@ -64,6 +65,7 @@ def test_many_jobs_for_each_block(backend, shape, size, options, dim):
     forward_call((*shape, dim), size, **options).check(backend)
 
 
+@pytest.mark.sweep
 @each_dtype
 @each_dim
 @pytest.mark.parametrize("step", [0.02, 0.08, 3.0, -3.0])
@@ -78,6 +80,7 @@ def test_logits_that_drift_along_the_keys(backend, offset, step, dim, dtype):
     call.check(backend)
 
 
+@pytest.mark.sweep
 @each_dtype
 @each_dim
 @pytest.mark.parametrize("scale", [1.3, 0.25])
@@ -102,6 +105,7 @@ def test_broadcast_inputs(backend, axis):
     call.check(backend)
 
 
+@pytest.mark.sweep
 @each_dim
 @pytest.mark.parametrize("name", ["query", "key", "value"])
 @pytest.mark.parametrize("filler", [math.nan, math.inf])
@@ -114,6 +118,7 @@ def test_nan_reaches_its_queries_and_no_other_head_or_image(backend, name, fille
     assert not bad[:, :, 1].any()
 
 
+@pytest.mark.sweep(most=2)
 @pytest.mark.large
 @pytest.mark.parametrize(
     "workload", next(s for s in SERIES if s.name == "large").workloads, ids=lambda w: w.label
@@ -177,16 +182,3 @@ def test_threads_and_their_streams(backend):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))
-
-
-def test_it_compiles(backend):
-    def model(q, k, v):
-        return na1d(q + 1, k, v, 300, backend=backend)
-
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    for length in (500, 777):
-        leaves = [normal(2, length, 3, 64, dtype=BF16).requires_grad_() for _ in range(3)]
-        ours, expected = compiled(*leaves), model(*leaves)
-        assert torch.equal(ours, expected)
-        assert_close(*(torch.autograd.grad(out, leaves, ours) for out in (ours, expected)))

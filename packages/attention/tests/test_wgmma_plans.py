@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
-from harness import A100, H100, disassembly, resource_usage
+from harness import A100, H100, disassembly, rarely, resource_usage
 from rafters.attention.hopper import plans
 from rafters.attention.hopper.tiling import QUERIES, WIDTHS, best_tiling
 from rafters.attention.window import Window
@@ -118,8 +118,8 @@ def test_fifty_grids_compile_at_most_three_variants(rank, longest, size):
     ("q", "size", "more"),
     [
         (meta(1, 256, 256, 24, 128), 80, 0),
-        (meta(1, 32, 128, 128, 4, 64), 11, 0),
-        (meta(1, 900, 4, 64, dtype=torch.float16), 60, 77),
+        rarely(meta(1, 32, 128, 128, 4, 64), 11, 0),
+        rarely(meta(1, 900, 4, 64, dtype=torch.float16), 60, 77),
     ],
 )
 def test_it_compiles_without_spills_or_waits_between_products(q, size, more):

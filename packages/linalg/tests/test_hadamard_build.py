@@ -20,6 +20,8 @@ from harness import (
     assert_all_compile,
     assert_compiles_once,
     assert_same_bits,
+    few_or_all,
+    rarely,
     resource_usage,
     to_compile,
 )
@@ -62,7 +64,7 @@ def compile_all(gpu):
             print(row.name)
 
 
-@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
+@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, TABLE, absent)
 
@@ -103,7 +105,7 @@ def worst_conflict(settings):
     return worst
 
 
-@pytest.mark.parametrize("width", TUNED)
+@pytest.mark.parametrize("width", few_or_all(TUNED[::3], TUNED))
 def test_usual_widths_take_one_launch_without_spills_or_conflicts(width):
     (launch,) = launches(problem_of(H100, 10_000, width))
     assert resource_usage(launch.cubin())["STACK"] == 0
@@ -111,7 +113,7 @@ def test_usual_widths_take_one_launch_without_spills_or_conflicts(width):
     assert len(settings["ROUNDS"]) == 1 or worst_conflict(settings) == 1
 
 
-@settings(max_examples=600)
+@settings(max_examples=few_or_all(200, 600))
 @given(
     gpu=st.sampled_from([H100, replace(H100, sm_count=78), A100, SMALL_AMPERE]),
     rows=st.sampled_from([1, 20, 50, 10_000]),

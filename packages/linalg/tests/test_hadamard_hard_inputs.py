@@ -64,6 +64,7 @@ def test_empty(backend, shape):
     assert (codes.dtype, scales.dtype) == (FP8, F32)
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("size", [2, 8, 128, 80, 3584, 4096])
@@ -86,6 +87,7 @@ def test_nan_and_infinity_stay_in_their_block(backend, dtype, size):
         assert scales.isnan().tolist() == [[False, True, False], [True, False, True]]
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("width", [4, 256, 1536, 8192])
@@ -114,6 +116,7 @@ def test_an_overflow_spares_the_other_results(backend, dtype):
     assert hadamard_transform(x, backend=backend).tolist() == [torch.inf] + [0] * 255
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("width", [8, 1024, 32_768])
@@ -125,6 +128,7 @@ def test_subnormals_are_not_flushed(backend, dtype, width):
     assert_same_bits(hadamard_transform(x, backend=backend), exact_transform(x).to(dtype))
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("scale", [0, 1, -3, 1e-20, 1e20])
@@ -164,6 +168,7 @@ def test_the_tf32_switch_changes_nothing(backend, monkeypatch):
     assert_same_bits(hadamard_rotate(x, backend=backend), expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.gpu
 @pytest.mark.large
 @each(["cuda", "triton"])

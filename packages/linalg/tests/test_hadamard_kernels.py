@@ -14,7 +14,16 @@ from hadamard_checks import (
     random_base,
     random_signs,
 )
-from harness import DEVICE, DTYPES, assert_same_bits, each, each_dtype, each_family, normal
+from harness import (
+    DEVICE,
+    DTYPES,
+    assert_same_bits,
+    each,
+    each_dtype,
+    each_family,
+    few_or_all,
+    normal,
+)
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 F32, F16, BF16 = DTYPES
@@ -27,6 +36,7 @@ def ragged_rows(width):
     return max((40_000 if ON_GPU else 3000) // width, 1) + 2
 
 
+@pytest.mark.sweep
 @each_tile
 @each_dtype
 @pytest.mark.parametrize("bits", range(16))
@@ -34,6 +44,7 @@ def test_powers_of_two_in_one_pass(backend, dtype, bits):
     check_transform(normal(ragged_rows(2**bits), 2**bits, dtype=dtype), backend, 0.3)
 
 
+@pytest.mark.sweep
 @each(["cuda.cluster"])
 @each_dtype
 @pytest.mark.parametrize("rows", [1, 30, 60, 150])  # each gets another size of cluster
@@ -70,6 +81,7 @@ def test_wide_rows(backend, width):
     check_transform(normal(3, width, dtype=BF16), backend)
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("width", [3, 12, 100, 1000, 4099, 20_000, 40_001])
@@ -82,6 +94,7 @@ REAL_WIDTHS = [1536, 3072, 3584, 5120, 7168, 14_336, 18_432, 28_672]
 OTHER_WIDTHS = [12, 24, 80, 96, 192, 384, 44 * 32, 68 * 8, 2880, 13_824, 18_944, 244 * 4]
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize("width", REAL_WIDTHS + OTHER_WIDTHS)
@@ -91,6 +104,7 @@ def test_widths_with_a_base(backend, dtype, width):
     check_rotation(normal(ragged_rows(width), width, dtype=dtype), backend)
 
 
+@pytest.mark.sweep
 @pytest.mark.gpu
 @each(["cuda.tile"])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -107,6 +121,7 @@ def test_a_huge_base_stays_accurate(backend):
     check_rotation(normal(4, 29_568) + 1, backend)  # order 924
 
 
+@pytest.mark.sweep
 @each_family
 @each_dtype
 @pytest.mark.parametrize(
@@ -133,6 +148,7 @@ def test_signs_blocks_a_callers_base_and_the_inverse(
     assert (back - x).abs().max() < 8 * torch.finfo(dtype).eps * x.abs().max()
 
 
+@pytest.mark.sweep
 @each_family
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("width", [64, 4096, 5120, 65_536])
@@ -143,6 +159,7 @@ def test_there_is_one_rounding(backend, dtype, width):
     assert (result != exact_rotation(x).to(dtype)).float().mean() < 0.005
 
 
+@pytest.mark.sweep
 @each(["cuda", "triton"])
 @each_dtype
 @pytest.mark.parametrize("width", [1536, 7168, 16_384, 32_768, 2**17, 2**19])
@@ -157,6 +174,7 @@ def test_a_rows_result_does_not_depend_on_its_batch(backend, dtype, width):
         assert_same_bits(hadamard_rotate(x[:rows], backend=backend), whole[:rows])
 
 
+@pytest.mark.sweep
 @each_family
 @pytest.mark.parametrize(("dtype", "code"), [(BF16, FP8), (F16, torch.int8), (F32, FP8)], ids=str)
 @pytest.mark.parametrize(
@@ -239,7 +257,7 @@ def layouts(draw, shape, dtype):
 
 
 @each(["cuda", "cuda.passes", "triton", "torch"])
-@settings(max_examples=30 if ON_GPU else 15)
+@settings(max_examples=few_or_all(6, 30 if ON_GPU else 15))
 @given(data=st.data())
 def test_any_layout(backend, data):
     size = data.draw(st.sampled_from([1, 2, 8, 20, 48, 128, 640, 2048, 2**14]))

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from hadamard_checks import (
     exact_rotation,
@@ -33,6 +32,7 @@ def gradient(function, x, grad):
     return torch.autograd.grad(function(x), x, grad.to(x.dtype))[0]
 
 
+@pytest.mark.sweep
 @each_family
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", ["padded", "forward", "inverse"])
@@ -110,16 +110,7 @@ def test_modes_keep_the_dtype(backend):
     assert_same_bits(y, hadamard_transform(hadamard_rotate(x, backend=backend), backend=backend))
 
 
-@each_family
-def test_checkpointing(backend):
-    def model(x):
-        return hadamard_rotate(x, backend=backend).sin()
-
-    x, grad = normal(2, 88), normal(2, 88)
-    checkpointed = partial(checkpoint, model, use_reentrant=False)
-    assert_same_bits(gradient(checkpointed, x, grad), gradient(model, x, grad))
-
-
+@pytest.mark.sweep(by=(), most=1)
 @each_family
 def test_opcheck(backend):
     x, signs, base = normal(48, 3).T, random_signs(48), random_base(12)

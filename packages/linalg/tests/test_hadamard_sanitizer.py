@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hadamard_checks import random_signs
-from harness import is_hopper, normal, run_sanitized
+from harness import each_tool, is_hopper, normal, rarely, run_sanitized
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 BF16 = torch.bfloat16
@@ -47,17 +47,17 @@ def wide(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@each_tool
 @pytest.mark.parametrize(
     ("calls", "backend"),
     [
         ("tiles", "cuda.tile"),
-        ("persistent", "cuda.tile"),
-        ("prefetching", "cuda.tile"),
+        rarely("persistent", "cuda.tile"),
+        rarely("prefetching", "cuda.tile"),
         ("wide", "cuda.cluster"),
         ("wide", "cuda.passes"),
-        ("tiles", "triton.tile"),
-        ("wide", "triton.passes"),
+        rarely("tiles", "triton.tile"),
+        rarely("wide", "triton.passes"),
     ],
 )
 def test_sanitizer_is_clean(tool, calls, backend):

@@ -22,6 +22,7 @@ def check_against_cublas(a, b, backend):
     assert relative_error(check(a, b, backend), exact) <= bound
 
 
+@pytest.mark.sweep
 @each(KERNELS)
 @each_data
 @pytest.mark.parametrize("depth", [256, 1024])
@@ -45,6 +46,7 @@ def test_cublas_is_never_luckier_on_the_few_elements_that_count(backend):
         check_against_cublas(*operands(128, 128, 512, data="scaled"), backend)
 
 
+@pytest.mark.sweep(most=1)
 @each(["cuda.wgmma"])
 @each_data
 @pytest.mark.gpu
@@ -65,6 +67,7 @@ def test_a_sum_of_positive_terms_does_not_sag(backend, side):
     assert ((matmul(a, b, backend=backend) - exact).abs() / exact).max() < 1e-6
 
 
+@pytest.mark.sweep(most=1)
 @each(["auto", "cuda", "triton", "torch"])
 @pytest.mark.parametrize("shape", [(40, 48, 20), (2, 72, 300), (64, 64, 2048)], ids=str)
 def test_the_global_switch_does_not_round_float32(backend, shape):

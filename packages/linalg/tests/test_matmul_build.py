@@ -15,6 +15,8 @@ from harness import (
     assert_all_compile,
     assert_compiles_once,
     disassembly,
+    few_or_all,
+    rarely,
     resource_usage,
     to_compile,
     unset_uniform_registers,
@@ -68,8 +70,8 @@ def compile_all(gpu):
     ("gpu", "absent"),
     [
         ("H100", []),
-        pytest.param("A100", HOPPER_ONLY, marks=pytest.mark.gpu),
-        ("SMALL_AMPERE", HOPPER_ONLY),
+        pytest.param("A100", HOPPER_ONLY, marks=[pytest.mark.gpu, pytest.mark.exhaustive]),
+        rarely("SMALL_AMPERE", HOPPER_ONLY),
     ],
 )
 def test_every_kernel_compiles(gpu, absent):
@@ -77,7 +79,8 @@ def test_every_kernel_compiles(gpu, absent):
 
 
 @pytest.mark.parametrize(
-    ("side", "mode"), [(1024, "float32"), (2048, "float32"), (4096, "float32"), (4096, "bfloat16")]
+    ("side", "mode"),
+    [rarely(1024, "float32"), rarely(2048, "float32"), (4096, "float32"), (4096, "bfloat16")],
 )
 def test_usual_sizes_neither_spill_nor_wait_for_each_step(side, mode):
     """Where ptxas cannot prove that the steps may overlap, it waits after every one."""
@@ -118,7 +121,7 @@ def test_close_calls_go_to_the_faster_tile(mode, side, tile):
 SIZES = st.sampled_from([1, 8, 63, 128, 129, 1000, 2048, 4096, 16_385, 70_000])
 
 
-@settings(max_examples=500)
+@settings(max_examples=few_or_all(200, 500))
 @given(
     gpu=st.sampled_from([H100, replace(H100, sm_count=78), replace(H100, sm_count=15)]),
     shape=st.tuples(SIZES, SIZES, SIZES),

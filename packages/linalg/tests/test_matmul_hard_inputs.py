@@ -54,6 +54,7 @@ def test_known_products(backend):
         assert [str(x.item()) for x in results] == [str(float(expected))] * len(results), name
 
 
+@pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each_kernel_and_mode
 def test_nan_and_infinity_stay_in_their_lines(backend, mode):
     a, b = operands(2 * SIDE, SIDE, 264, mode)
@@ -102,6 +103,7 @@ def test_tf32_keeps_every_nan(backend):
     assert matmul(b, a.T.contiguous(), precision="tf32", backend=backend).isnan().all()
 
 
+@pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each_kernel
 @pytest.mark.parametrize("spread", [12, 30, 50])
 def test_columns_of_a_scaled_against_the_rows_of_b(backend, spread):

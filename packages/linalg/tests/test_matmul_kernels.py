@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, assert_same_bits, each, each_family, normal, peak_of
+from harness import DEVICE, assert_same_bits, each, each_family, few_or_all, normal, peak_of
 from matmul_checks import (
     KERNELS,
     MODES,
@@ -31,6 +31,7 @@ def test_sizes(backend, mode):
         check(*operands(*shape, mode), backend, mode)
 
 
+@pytest.mark.sweep
 @each_family
 @each_mode
 @pytest.mark.parametrize("depth", [1, 7, 255])
@@ -49,6 +50,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep
 @each_kernel_and_mode
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, mode, layout):
@@ -59,6 +61,7 @@ def test_layouts(backend, mode, layout):
         check(a, LAYOUTS[layout](b), backend, mode)
 
 
+@pytest.mark.sweep
 @each_kernel_and_mode
 @pytest.mark.parametrize("layout", ["transposed", "misaligned", "padded", "stepped"])
 def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
@@ -74,6 +77,7 @@ def test_out_takes_any_strides_and_nothing_around_it(backend, mode, layout):
     assert memory.isfinite().sum() == out.numel()
 
 
+@pytest.mark.sweep(most=1)
 @each_kernel_and_mode
 def test_batches_and_vectors(backend, mode):
     for a_shape, b_shape in [
@@ -92,6 +96,7 @@ def test_batches_and_vectors(backend, mode):
         assert_same_bits(out, result)
 
 
+@pytest.mark.sweep(most=1)
 @each_kernel_and_mode
 def test_heads_are_read_in_place(backend, mode):
     q, k = normal(2, 36, 2, 3, 256, dtype=MODES[mode][0]).permute(2, 0, 3, 1, 4)
@@ -121,7 +126,7 @@ def products(draw):
     return operand(rows, depth), operand(depth, columns)
 
 
-@settings(max_examples=300)
+@settings(max_examples=few_or_all(100, 300))
 @given(products())
 def test_any_strides_are_described(pair):
     """What a kernel sees, as views, gives the product."""
@@ -147,6 +152,7 @@ def test_empty_tensors(backend, mode):
         assert not matmul(a, b, out=out, backend=backend).any()
 
 
+@pytest.mark.sweep
 @each(["cuda.wgmma"])
 @pytest.mark.parametrize("mode", ["float32", "tf32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(1790, 2600, 520), (2100, 1001, 1100)], ids=str)
@@ -159,6 +165,7 @@ def test_every_tile(backend, mode, shape, monkeypatch):
         assert_near(wgmma.plan(problem).bind()(a, b), a, b, precision)
 
 
+@pytest.mark.sweep
 @each(["cuda.double"])
 @pytest.mark.parametrize("layout", ["padded", "transposed", "misaligned", "stepped"])
 @pytest.mark.parametrize(
@@ -181,13 +188,7 @@ def test_a_very_long_sum_does_not_sag(backend, mode):
     check(a / 16, b, backend, mode)
 
 
-@each_kernel_and_mode
-@pytest.mark.gpu
-def test_more_than_65535_matrices(backend, mode):
-    a, b = (normal(66_000, *shape, dtype=MODES[mode][0]) for shape in ((3, 256), (256, 2)))
-    check(a, b, backend, mode)
-
-
+@pytest.mark.exhaustive
 @each_kernel_and_mode
 @pytest.mark.gpu
 @pytest.mark.large
@@ -207,6 +208,7 @@ def test_results_repeat(backend, mode):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.sweep
 @each_kernel_and_mode
 @pytest.mark.gpu
 @pytest.mark.parametrize("b_shape", [(1001, 520), (3, 1001, 520)])

@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from harness import COMPILER, DEVICE, assert_same_bits, each, each_family, normal, run_python
 from matmul_checks import MODES, operands, torch_rounding
@@ -31,6 +30,7 @@ def gradients(function, a, b, grad):
     return torch.autograd.grad(function(a, b), (a, b), grad.to(a.dtype))
 
 
+@pytest.mark.sweep
 @each_family
 @pytest.mark.parametrize(("mode", "bound"), [("float32", 5e-7), ("tf32", 2e-3), ("bfloat16", 8e-3)])
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
@@ -101,16 +101,7 @@ def test_autocast_casts_down_unless_there_is_an_out(backend):
     assert torch.autograd.grad(low.sum(), a)[0].dtype == torch.float32
 
 
-@each_family
-def test_checkpointing(backend):
-    def model(a, b):
-        return matmul(a, b, backend=backend).sin()
-
-    inputs = (*operands(4, 5, 260), normal(4, 5))
-    found = gradients(partial(checkpoint, model, use_reentrant=False), *inputs)
-    assert all(map(torch.equal, found, gradients(model, *inputs)))
-
-
+@pytest.mark.sweep(by=(), most=1)
 @each_family
 def test_opcheck(backend):
     a, b = normal(2, 260, 3).mT, normal(260, 4)

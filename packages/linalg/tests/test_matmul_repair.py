@@ -32,6 +32,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each_splitting
 @pytest.mark.parametrize("data", HARMLESS)
 def test_usual_data_is_not_summed_twice(backend, data):
@@ -39,6 +40,7 @@ def test_usual_data_is_not_summed_twice(backend, data):
     assert_left_alone(same[1::2, 1::2])
 
 
+@pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each([*SPLITTING, "cuda.tiled"])
 @pytest.mark.parametrize("size", [2.0**-60, 1, 2.0**50])
 def test_leaders_are_rounded_once(backend, size):
@@ -68,6 +70,7 @@ def test_a_small_result_is_all_leaders(backend):
     assert rounded_once(*operands(5, 7, 256), backend).all()
 
 
+@pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each_splitting
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("count", [2, 40, SIDE])

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from harness import on_backend, run_sanitized
+from harness import each_tool, few_or_all, on_backend, run_sanitized
 from matmul_checks import MODES, operands
 from rafters.linalg import matmul
 
@@ -37,21 +37,26 @@ def deep(backend, mode):
     matmul(*operands(9, 8, 33_000, mode), backend=backend)
 
 
+_SMALL = [
+    on_backend("cuda.wgmma", "ragged", "float32"),
+    on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
+    on_backend("cuda.double", "ragged", "float32"),
+    on_backend("cuda.tiled", "ragged", "float32"),
+]
+_MORE = [
+    on_backend("cuda.wgmma", "large", "float32 bfloat16"),
+    on_backend("cuda.wgmma", "deep", "float32 bfloat16"),
+    on_backend("cuda.wgmma", "panels", "float32"),
+    on_backend("cuda.double", "panels", "float32"),
+    on_backend("triton.mma", "ragged", "float32 tf32 bfloat16"),
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@each_tool
 @pytest.mark.parametrize(
     ("backend", "calls", "modes"),
-    [
-        on_backend("cuda.wgmma", "ragged", "float32"),
-        on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
-        on_backend("cuda.wgmma", "large", "float32 bfloat16"),
-        on_backend("cuda.wgmma", "deep", "float32 bfloat16"),
-        on_backend("cuda.wgmma", "panels", "float32"),
-        on_backend("cuda.double", "ragged", "float32"),
-        on_backend("cuda.double", "panels", "float32"),
-        on_backend("cuda.tiled", "ragged", "float32"),
-        on_backend("triton.mma", "ragged", "float32 tf32 bfloat16"),
-    ],
+    few_or_all(_SMALL, _SMALL + _MORE),
 )
 def test_sanitizer_is_clean(tool, backend, calls, modes):
     assert "launched" in run_sanitized(tool, __file__, calls, backend, *modes.split())

@@ -14,6 +14,8 @@ from harness import (
     H100,
     assert_all_compile,
     assert_compiles_once,
+    few_or_all,
+    rarely,
     resource_usage,
     to_compile,
 )
@@ -49,7 +51,7 @@ def compile_all(gpu):
             print(row.name)
 
 
-@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
+@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, TABLE, absent)
 
@@ -58,12 +60,12 @@ def test_every_kernel_compiles(gpu, absent):
     ("problem", "name"),
     [
         (values(H100, (16_384, 256), 8), "cuda.warp"),
-        (indices(H100, (1, 131_072), 2048), "cuda.resident"),
-        (values(H100, (1, 151_936), 50, BF16), "cuda.resident"),
-        (values(H100, (1, 131_072), 2048), "cuda.cluster"),
-        (indices(H100, (64, 131_072), 2048), "cuda.cluster"),
+        rarely(indices(H100, (1, 131_072), 2048), "cuda.resident"),
+        rarely(values(H100, (1, 151_936), 50, BF16), "cuda.resident"),
+        rarely(values(H100, (1, 131_072), 2048), "cuda.cluster"),
+        rarely(indices(H100, (64, 131_072), 2048), "cuda.cluster"),
         (indices(H100, (32_768, 65_536), 2048), "cuda.stream"),
-        (indices(H100, (32_768, 65_536), 2048, BF16), "cuda.stream"),
+        rarely(indices(H100, (32_768, 65_536), 2048, BF16), "cuda.stream"),
         (indices(A100, (1, 131_072), 2048), "cuda.stream"),
     ],
 )
@@ -89,7 +91,7 @@ def up_to(power):
     return st.integers(0, power).flatmap(lambda p: st.integers(2**p // 2 + 1, 2**p))
 
 
-@settings(max_examples=1000)
+@settings(max_examples=few_or_all(200, 1000))
 @given(
     gpu=st.sampled_from([H100, replace(H100, sm_count=78), A100]),
     shape=st.tuples(up_to(17), up_to(24), st.sampled_from([1, 1, 3, 16])),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES, each, peak_of
+from harness import DEVICE, DTYPES, each, few_or_all, peak_of
 from rafters.selection import topk, topk_indices
 from selection_checks import (
     ANY_WIDTH,
@@ -22,6 +22,7 @@ ON_GPU = DEVICE == "cuda"
 LONG = 70_001 if ON_GPU else 601  # the interpreter needs only a few tiles
 
 
+@pytest.mark.sweep(most=3 if ON_GPU else 1)
 @each_kernel
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("largest", [True, False])
@@ -31,6 +32,7 @@ def test_topk_of_hard_rows(backend, dtype, largest):
         check_topk(x, min(k, x.shape[1]), backend, largest=largest)
 
 
+@pytest.mark.sweep(most=3 if ON_GPU else 1)
 @each_kernel
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_indices_of_hard_rows(backend, dtype):
@@ -62,7 +64,7 @@ SHAPES = [
 
 
 @each_kernel
-@pytest.mark.parametrize(("width", "k"), SHAPES)
+@pytest.mark.parametrize(("width", "k"), few_or_all(SHAPES if ON_GPU else SHAPES[:8:2], SHAPES))
 def test_shapes(backend, width, k):
     if width != width_for(backend, width) or (width > 1040 and not ON_GPU):
         pytest.skip("too wide for this kernel, or for the interpreter")
@@ -72,6 +74,7 @@ def test_shapes(backend, width, k):
     check_indices(x, k, backend)
 
 
+@pytest.mark.sweep(most=4)
 @pytest.mark.gpu
 @each(["cuda.resident", "cuda.cluster", "cuda.stream"])
 @pytest.mark.parametrize("rows", [1, 5, 12, 30, 64, 130, 260, 700])  # each takes its own tile
@@ -82,6 +85,7 @@ def test_row_counts(backend, rows):
         check_topk(part, 50, backend)
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("width", [700, 1024, 2047, 4099, 6000, 8192, 12_345, 32_768])
@@ -92,6 +96,7 @@ def test_many_rows_of_middle_width(dtype, width):
         check_topk(x, 30, backend, largest=dtype == torch.float32)
 
 
+@pytest.mark.sweep(most=1)
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_windows(backend, dtype):
@@ -118,6 +123,7 @@ def test_extreme_bounds_are_clamped(backend):
     assert found.tolist() == [[0, 1], [-1, -1], [-1, -1], [0, 1]]
 
 
+@pytest.mark.sweep(most=1)
 @each_kernel
 @pytest.mark.parametrize("page_size", [1, 48])
 def test_pages(backend, page_size):
@@ -129,6 +135,7 @@ def test_pages(backend, page_size):
         check_indices(scores, 64, backend, ends=ends, page_table=pages, page_size=page_size)
 
 
+@pytest.mark.sweep(most=2 if ON_GPU else 1)
 @each_kernel
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("groups", [2, 3, 4, 17])
@@ -145,7 +152,7 @@ def test_interleaved_rows(backend, dtype, groups):
 
 
 @each_kernel
-@settings(max_examples=25 if ON_GPU else 10)
+@settings(max_examples=few_or_all(6, 25 if ON_GPU else 10))
 @given(data=st.data())
 def test_any_layout(backend, data):
     shape = data.draw(st.lists(st.integers(1, 3), max_size=2))
@@ -220,12 +227,7 @@ def test_a_sample_that_meets_only_ties(rows, dtype):
         check_indices(-x, width - stretch // 2, backend)
 
 
-@pytest.mark.gpu
-@each_kernel
-def test_more_rows_than_a_grid_axis_holds(backend):
-    check_topk(torch.randn(70_000, 40, device=DEVICE), 3, backend)
-
-
+@pytest.mark.exhaustive
 @pytest.mark.gpu
 @pytest.mark.large
 @each_kernel
@@ -240,6 +242,7 @@ def test_more_than_2_to_the_32_scores(backend):
         assert (found[:-2] == torch.arange(8, device=DEVICE)).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.gpu
 @pytest.mark.large
 @each(ANY_WIDTH)

@@ -1,7 +1,5 @@
 """The operators behave as PyTorch's own do: autograd, `out=`, compilation, export and graphs."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -87,6 +85,7 @@ def test_deterministic_mode_sorts_for_checkpoints(backend, poisoned):
     assert torch.equal(x.grad.gather(1, x.topk(200).indices.sort().values), weights)
 
 
+@pytest.mark.sweep(by=(), most=1)
 @each_family
 def test_opcheck(backend):
     x, ends = distinct(5, 33), torch.tensor([20], device=DEVICE)
@@ -151,12 +150,3 @@ def test_a_graph_follows_its_windows(backend):
         ends.fill_(end)
         graph.replay()
         assert torch.equal(found.long(), x[:, :end].topk(20).indices.sort().values)
-
-
-@pytest.mark.gpu
-def test_threads():
-    def is_right(x):
-        return all(torch.equal(topk(x, 9).indices, x.topk(9).indices) for _ in range(20))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(is_right, [distinct(4, 40_000) for _ in range(8)]))

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from harness import run_sanitized
+from harness import each_tool, run_sanitized
 from rafters.selection import topk, topk_indices
 from selection_checks import each_kernel, hard_rows, width_for
 
@@ -30,7 +30,7 @@ def launch(backend):
 
 @pytest.mark.gpu
 @each_kernel
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@each_tool
 def test_sanitizer_is_clean(tool, backend):
     assert "launched" in run_sanitized(tool, __file__, backend)
 

@@ -6,7 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness import A100, H100, assert_all_compile, assert_compiles_once, resource_usage, to_compile
+from harness import (
+    A100,
+    H100,
+    assert_all_compile,
+    assert_compiles_once,
+    few_or_all,
+    rarely,
+    resource_usage,
+    to_compile,
+)
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -36,7 +45,7 @@ def compile_all(gpu):
                 print(row.name)
 
 
-@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), ("A100", ["cuda.cluster"])])
+@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, dispatch.FORWARD + dispatch.BACKWARD, absent)
 
@@ -56,7 +65,7 @@ CHOICES = [
 
 @pytest.mark.parametrize(("gpu", "shape", "name"), CHOICES)
 def test_the_choice_of_auto_spills_no_register(gpu, shape, name):
-    for dtype in (F32, BF16):
+    for dtype in few_or_all([F32], [F32, BF16]):
         for table, backward in ((dispatch.FORWARD, False), (dispatch.BACKWARD, True)):
             chosen = problem(gpu, shape, dtype, backward=backward)
             row = choose(table, "auto", chosen)

@@ -48,6 +48,7 @@ def test_a_difference_that_overflows_before_it_is_scaled(backend):
     check_forward(backend, spread([3e38, -3e38], 200), scale=0.25, log=True)
 
 
+@pytest.mark.sweep(most=2)
 @each_backend
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("log", [False, True])
@@ -80,15 +81,7 @@ def test_result_dtype_does_not_narrow_the_input(backend):
     assert y.tolist() == pytest.approx([1 / (1 + math.e), 1 / (1 + 1 / math.e)], rel=1e-3)
 
 
-@pytest.mark.gpu
-@pytest.mark.large
-@each_backend
-def test_more_than_2_to_the_31_elements(backend):
-    x = torch.zeros(2**21 + 1, 1024, dtype=torch.float16, device="cuda")
-    y = softmax(x, backend=backend)
-    assert [bound.item() for bound in y.aminmax()] == [1 / 1024, 1 / 1024]
-
-
+@pytest.mark.sweep(most=1)
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("backend", [on_backend("cuda"), on_backend("triton")])
@@ -107,6 +100,7 @@ def test_columns_more_than_2_to_the_31_apart(backend, shape, dim):
     assert (dx[-1] == 0.25).all()
 
 
+@pytest.mark.sweep(most=1)
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(

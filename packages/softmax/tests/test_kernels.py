@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES, on_backend, poison_next
+from harness import DEVICE, DTYPES, few_or_all, on_backend, poison_next
 from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX
 from softmax_checks import BACKWARD, FORWARD, check_backward, check_forward, served
@@ -44,6 +44,7 @@ def wide(backend):
     return served(backend, [251, 5003, 20_011 if DEVICE == "cuda" else 9001])[-1]
 
 
+@pytest.mark.sweep(by=("backend", "check"), most=2 if DEVICE == "cuda" else 1)
 @each_kernel
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("log", [False, True], ids=["softmax", "log_softmax"])
@@ -63,6 +64,7 @@ def test_more_rows_than_the_gpu_holds_at_once(backend, check):
     check(backend, normal(1201, wide(backend), dtype=torch.bfloat16))
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.gpu
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -83,6 +85,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sweep(by=("backend", "check"), most=3)
 @each_kernel
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(backend, check, layout):
@@ -98,6 +101,7 @@ def test_any_axis(backend, check):
     check(backend, normal(wide(backend), 3, dtype=torch.float16), 0)
 
 
+@pytest.mark.sweep(by=())
 @pytest.mark.gpu
 @pytest.mark.parametrize("check", [check_forward, check_backward])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -119,6 +123,7 @@ def test_grid_blocks_that_stop_waiting_get_the_same_bits(dtype):
     assert torch.equal(grid.plan(problem, patience=0).bind()(x), expected)
 
 
+@pytest.mark.sweep(by=("backend", "check"), most=3)
 @each_kernel
 @pytest.mark.parametrize("scale", [0.125, -1.7, 0.0, 1e-30, -1e25])
 def test_scales(backend, check, scale):
@@ -128,7 +133,7 @@ def test_scales(backend, check, scale):
 
 @each_kernel
 def test_result_dtypes(backend, check):
-    for source, target in itertools.permutations(DTYPES, 2):
+    for source, target in list(itertools.permutations(DTYPES, 2))[:: few_or_all(3, 1)]:
         check(backend, normal(3, wide(backend), dtype=source), dtype=target)
 
 
@@ -162,7 +167,7 @@ def strided_tensors(draw):
 
 @pytest.mark.parametrize("backend", [on_backend("cuda"), on_backend("triton")])
 @pytest.mark.parametrize("check", [check_forward, check_backward])
-@settings(max_examples=25)
+@settings(max_examples=few_or_all(10, 25))
 @given(tensor_and_dim=strided_tensors(), log=st.booleans())
 def test_random_shapes_and_strides(backend, check, tensor_and_dim, log):
     check(backend, *tensor_and_dim, log=log)

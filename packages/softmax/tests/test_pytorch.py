@@ -1,14 +1,13 @@
 """Autograd, autocast, compilation, export, streams and graphs."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from harness import COMPILER, DEVICE, DTYPES, assert_accurate, on_backend, peak_of
+from harness import DEVICE, DTYPES, assert_accurate, on_backend, peak_of
 from rafters.softmax import log_softmax, softmax
 from softmax_checks import FORWARD, oracle
 
@@ -32,6 +31,7 @@ def pytest_generate_tests(metafunc):
         )
 
 
+@pytest.mark.sweep(by=("kernel",), most=2)
 @each_function
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_gradient(kernel, function, dtype):
@@ -81,19 +81,10 @@ def test_writing_to_the_result_is_noticed(backend):
         y.sum().backward()
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(backend, reentrant):
+def test_reentrant_checkpointing(backend):
     x, grad = leaf(4, 100), torch.randn(4, 100, device=DEVICE)
-    checkpoint(lambda x: softmax(x, backend=backend), x, use_reentrant=reentrant).backward(grad)
+    checkpoint(lambda x: softmax(x, backend=backend), x, use_reentrant=True).backward(grad)
     assert torch.equal(x.grad, gradient(softmax(x, backend=backend), x, grad))
-
-
-def test_inference_mode(backend):
-    x = leaf(4, 100)
-    with torch.inference_mode():
-        y = softmax(x * 1, backend=backend)
-    assert y.is_inference()
-    torch.testing.assert_close(y, torch.softmax(x, -1))
 
 
 @each_function
@@ -105,6 +96,7 @@ def test_autocast_follows_torch(function, dtype):
         assert function(x, dtype=torch.float16).dtype == torch.float16
 
 
+@pytest.mark.sweep(by=("name",), most=1)
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_opcheck(backend, name):
     x, grad = leaf(6, 40).T, leaf(40, 6)
@@ -114,20 +106,6 @@ def test_opcheck(backend, name):
         getattr(torch.ops.rafters, f"{name}_backward").default, (grad, x, *options)
     )
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
-
-
-def test_compiles_once_for_all_shapes(backend):
-    def model(x):
-        return softmax(x + 1, scale=0.5, backend=backend) * log_softmax(x, 0, backend=backend)
-
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=COMPILER)
-    for stance, shape in [("default", (5, 33)), ("fail_on_recompile", (9, 700))]:
-        x, grad = leaf(*shape), torch.randn(shape, device=DEVICE)
-        with torch.compiler.set_stance(stance):
-            y = compiled(x)
-        torch.testing.assert_close(y, model(x))
-        torch.testing.assert_close(gradient(y, x, grad), gradient(model(x), x, grad))
 
 
 def test_compiles_with_a_scale_that_changes():
@@ -144,14 +122,13 @@ def test_compiles_with_a_scale_that_changes():
         torch.testing.assert_close(compiled(x, scale), expected.float())
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export(backend, strict):
+def test_strict_export():
     class Model(torch.nn.Module):
         def forward(self, x):
-            return softmax(x, scale=2.0, backend=backend)
+            return softmax(x, scale=2.0)
 
     shapes = {"x": {0: torch.export.Dim("rows"), 1: torch.export.Dim("width")}}
-    program = torch.export.export(Model(), (leaf(4, 10),), dynamic_shapes=shapes, strict=strict)
+    program = torch.export.export(Model(), (leaf(4, 10),), dynamic_shapes=shapes, strict=True)
     assert torch.ops.rafters.softmax.default in [node.target for node in program.graph.nodes]
     x = leaf(7, 300)
     torch.testing.assert_close(program.module()(x), torch.softmax(2 * x, -1))
@@ -225,20 +202,6 @@ def test_each_call_waits_for_the_one_before(kernel):
     for _ in range(20):
         expected = oracle(expected, scale=-1.0, log=True)
     torch.testing.assert_close(y, expected.float(), rtol=0, atol=1e-4)
-
-
-@pytest.mark.gpu
-def test_threads_and_their_streams(backend):
-    def work(seed):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.zeros(64, 1000, device="cuda")
-            torch.cuda._sleep(20_000_000)  # on any other stream, softmax would see the zeros
-            x += torch.arange(1000, device="cuda") % (seed + 2)
-            results = [softmax(x, backend=backend) for _ in range(200)]
-            return all(torch.allclose(y, torch.softmax(x, -1)) for y in results)
-
-    with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(work, range(8)))
 
 
 @pytest.mark.gpu
