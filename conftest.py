@@ -1,5 +1,6 @@
 """One set of tests for machines with and without a GPU."""
 
+import gc
 import importlib.util
 import os
 
@@ -75,6 +76,10 @@ def pytest_collection_modifyitems(config, items):
     if IS_WORKER:
         thinning.spread(items)
     items.sort(key=lambda item: bool(item.get_closest_marker("large")))  # when the GPU is free
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and every test again
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from checkout import BENCH, append, commit, new_repository
-from harness import DEVICE, ROOT, run_python
+from harness import DEVICE, EXHAUSTIVE, ROOT, run_python
 from rafters.bench.suites import SUITES
 
 pytest.importorskip("asv")
@@ -54,10 +54,11 @@ def test_run_and_publish(tmp_path):
     assert all(0 < seconds < 1 for seconds in result["result"][:2])
     assert result["stats_q_25"][0] <= result["result"][0] <= result["stats_q_75"][0]
 
-    broken = commit(repository)
-    with pytest.raises(AssertionError, match="rafters wrong"):
-        asv("run", f"{good}..{broken}", "--bench", BENCHMARK, "--show-stderr")
-    assert stored(broken)["result"][0] is None
+    if EXHAUSTIVE:
+        broken = commit(repository)
+        with pytest.raises(AssertionError, match="rafters wrong"):
+            asv("run", f"{good}..{broken}", "--bench", BENCHMARK, "--show-stderr")
+        assert stored(broken)["result"][0] is None
 
     asv("publish")
     graphs = repository.glob(f".asv/html/graphs/**/{BENCHMARK}.json")

@@ -195,7 +195,7 @@ def test_a_change_outside_the_kernels_needs_no_gpu(repository):
     ("arguments", "message"),
     [
         (["mian", "HEAD"], "'mian' is not a commit"),
-        (["HEAD", "HEAD:README.md"], "'HEAD:README.md' is not a commit"),
+        rarely(["HEAD", "HEAD:README.md"], "'HEAD:README.md' is not a commit"),
         (["--", "HEAD", "--all"], "'--all' is not a commit"),
         (["HEAD", "HEAD"], "no NVIDIA GPU found"),
         rarely(["HEAD", "HEAD", "--suite", "sofmax"], "no suite 'sofmax'; use one of softmax"),
@@ -211,6 +211,7 @@ def test_could_not_measure(repository, arguments, message):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_base_without_usable_benchmarks(repository, tmp_path):
     append(repository / BENCH / "workload.py", "raise OSError('broken')")
     broken = commit(repository)
@@ -232,7 +233,8 @@ def test_a_hang_ends_at_the_timeout(tmp_path):
         worker.ask("ping")
 
 
-@pytest.mark.parametrize("number", [rarely(signal.SIGINT), signal.SIGTERM])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_nothing_behind(repository, tmp_path, number):
     marker, temporary = tmp_path / "pid", tmp_path / "tmp"
     temporary.mkdir()

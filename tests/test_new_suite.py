@@ -7,6 +7,8 @@ import pytest
 from checkout import BENCH, GATE, append, commit, new_repository, substitute
 from harness import DEVICE, attempt, run_python
 
+pytestmark = pytest.mark.exhaustive
+
 OPERATOR = "packages/double/src/rafters/double/__init__.py"
 FILES = {
     OPERATOR: "def double(x, backend):\n    return x + x\n",
@@ -71,7 +73,6 @@ def test_the_gate_measures_it_alone(repository):
     assert "softmax" not in done.stdout
 
 
-@pytest.mark.exhaustive
 def test_asv_tracks_it_from_its_first_commit(repository, tmp_path):
     pytest.importorskip("asv")
     run_python("-m", "asv", "machine", "--yes", cwd=repository, HOME=tmp_path)

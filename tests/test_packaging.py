@@ -1,12 +1,11 @@
 """What pip installs is complete, and runs outside the checkout."""
 
 import shutil
-import sys
 
 import pytest
 
 from checkout import new_repository
-from harness import ROOT, run, run_python
+from harness import ROOT, few_or_all, run_python
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
@@ -23,9 +22,10 @@ def install(requirement, target):
     assert shipped([target / "rafters"]) == shipped(ROOT.glob("packages/*/src/rafters"))
 
     outside = {"cwd": target.parent, "PYTHONPATH": target}
-    where = run_python("-c", "import rafters.softmax as s; print(s.__file__)", **outside)
+    where = run_python("-c", "import rafters.bench as b; print(b.__file__)", **outside)
     assert where.startswith(str(target))
-    assert "GB/s" in run(sys.executable, target / "bin/rafters", "bench", "--quick", **outside)
+    command = (target / "bin/rafters", "bench", "--quick", *few_or_all(["softmax"], []))
+    assert "GB/s" in run_python(*command, **outside)
     return outside
 
 

@@ -17,20 +17,23 @@ from rafters.core import backends
 from rafters.core.operator import _operators
 
 ON_GPU = DEVICE == "cuda"
+# Each is registered by the same code as another case: another rank, or the softmax.
+TRACED_LIKE_ANOTHER = {
+    *("log_softmax", "na1d", "na3d", "natten2d"),
+    *(f"na{rank}d_{step}" for rank in (1, 3) for step in ("qk", "av")),
+}
 
 
 def each_call(cases=CASES, *, traced=False):
     """Without a GPU, what is `traced` is tried on one backend, and the rest on all that run.
-    Attention is too slow in Triton's interpreter: its own tests pick their calls. Its ranks
-    are all traced by the same code."""
+    Attention is too slow in Triton's interpreter: its own tests pick their calls."""
     calls = []
     for case in cases:
         for name in ["auto", *case.backends]:
             is_slow = name in ("triton.halo", "triton.slots")
             on_cpu = name == "auto" if traced else name != "auto" and not is_slow
             marks = [*on_backend(name).marks, *([] if on_cpu else [pytest.mark.gpu])]
-            is_other_rank = str(case).startswith(("na1d_", "na3d"))
-            marks += [pytest.mark.exhaustive] * (traced and is_other_rank)
+            marks += [pytest.mark.exhaustive] * (traced and str(case) in TRACED_LIKE_ANOTHER)
             calls.append(pytest.param(case, name, marks=marks, id=f"{case}-{name}"))
     return pytest.mark.parametrize(("case", "backend"), calls)
 

@@ -48,6 +48,7 @@ def test_no_job_is_no_success():
     assert script("verdict.py", NEEDS="{}").returncode == 1
 
 
+@pytest.mark.exhaustive
 def test_gpu_tests_cannot_pass_by_skipping():
     command = (sys.executable, "-m", "pytest", "--require-gpu", "tests/test_import.py")
     done = attempt(*command, cwd=ROOT, CUDA_VISIBLE_DEVICES="")

@@ -4,7 +4,17 @@ import random
 from collections import Counter, defaultdict
 
 # Files whose tests start processes or compile for long. Run late, one would hold up the end.
-_SLOW = ("sanitizer", "build", "gate", "asv", "replay", "packaging", "distributed", "new_suite")
+_SLOW = (
+    "sanitizer",
+    "build",
+    "gate",
+    "asv",
+    "replay",
+    "packaging",
+    "distributed",
+    "new_suite",
+    "as_natten",
+)
 
 
 def usual(items):

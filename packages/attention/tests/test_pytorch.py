@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from attention_checks import oracle
-from harness import COMPILER, DEVICE, normal, on_backend, rarely
+from harness import COMPILER, DEVICE, EXHAUSTIVE, normal, on_backend, rarely
 from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
 
 
@@ -97,9 +97,10 @@ def test_opcheck(backend, extras):
     reports = [
         torch.library.opcheck(torch.ops.rafters.na1d.default, (*tensors, *window, extras, backend))
     ]
-    out, lse = (x.detach() for x in torch.ops.rafters.na1d(*tensors, *window, False, backend))
-    arguments = (*tensors, out, lse, out + 1, lse + 1, *window, [extras] * 3, extras, backend)
-    reports.append(torch.library.opcheck(torch.ops.rafters.na1d_backward.default, arguments))
+    if EXHAUSTIVE:  # it traces the whole second derivative
+        out, lse = (x.detach() for x in torch.ops.rafters.na1d(*tensors, *window, False, backend))
+        arguments = (*tensors, out, lse, out + 1, lse + 1, *window, [extras] * 3, extras, backend)
+        reports.append(torch.library.opcheck(torch.ops.rafters.na1d_backward.default, arguments))
     assert {verdict for report in reports for verdict in report.values()} == {"SUCCESS"}
 
 

@@ -104,11 +104,15 @@ def test_parts_cover_a_strip_and_none_is_empty():
 
 
 @pytest.mark.parametrize("gpu", [rarely(H100), SMALL_AMPERE], ids=lambda gpu: gpu.arch)
-def test_every_kind_of_variant_compiles(gpu):
-    for launch in (
-        *launches(meta(2, 500, 2, 128, dtype=F32), 5, gpu, biased=True),
-        *launches(meta(2, 32, 9, 9, 9, 2, dtype=torch.float16).movedim(1, -1), 3, gpu, biased=True),
-    ):
+@pytest.mark.parametrize(
+    ("q", "size"),
+    [
+        (meta(2, 500, 2, 128, dtype=F32), 5),
+        rarely(meta(2, 32, 9, 9, 9, 2, dtype=torch.float16).movedim(1, -1), 3),
+    ],
+)
+def test_every_kind_of_variant_compiles(gpu, q, size):
+    for launch in launches(q, size, gpu, biased=True):
         registers = resource_usage(launch.cubin())["REG"]
         assert registers * launch.threads <= 65536
         assert launch.shared_bytes <= gpu.shared_bytes_per_block

@@ -86,6 +86,7 @@ def test_a_users_files_in_the_cache_folder_stay(program, monkeypatch):
     assert added == {"rafters-cubins"}
 
 
+@pytest.mark.exhaustive
 def test_processes_share_the_cache(program):
     script = (
         "import logging, sys, torch; from pathlib import PosixPath\n"
