@@ -63,7 +63,7 @@ class Report:
     def _summary(self) -> str:
         commits = f"Base {self.base[:8]}, head {self.head[:8]}."
         if not self.suites:
-            return f"{commits} No kernel package differs, so nothing was measured."
+            return f"{commits} No case can be affected, so nothing was measured."
         counts = {o: sum(c.outcome is o for c in self.comparisons) for o in Outcome}
         tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
         return (
