@@ -53,11 +53,14 @@ def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
 
 
 def _setup(runs: list[Run]) -> str:
-    def listed(items: Iterable[str]) -> str:
-        return ", ".join(dict.fromkeys(items))
+    def each(items: Iterable[str]) -> str:
+        return " and ".join(sorted(set(items)))
 
-    devices, days = listed(run.device for run in runs), listed(run.created[:10] for run in runs)
-    versions = listed(f"{name} {number}" for run in runs for name, number in run.versions.items())
+    devices, days = each(run.device for run in runs), each(run.created[:10] for run in runs)
+    versions = ", ".join(
+        f"{name} {each(run.versions[name] for run in runs if name in run.versions)}"
+        for name in dict.fromkeys(name for run in runs for name in run.versions)
+    )
     return f"Measured on one {devices}, {days}, with {versions}."
 
 
