@@ -5,10 +5,11 @@ BIN := $(VENV)/bin
 UV ?= $(BIN)/uv
 READY := $(VENV)/.ready
 TOOLS := $(abspath $(VENV))/tools
+CUDA_FILES := $(shell find packages -name "*.cu" -o -name "*.cuh")
 LOCK := $(UV) pip compile pyproject.toml --universal --python-version 3.11 \
 	--no-header --no-annotate --quiet
 
-.PHONY: bench test test-all lint lint-workflows docs lock env
+.PHONY: bench test test-all lint format lint-workflows docs lock env
 
 bench: $(READY)
 	$(BIN)/rafters bench --quick
@@ -24,6 +25,11 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_FILES)
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CUDA_FILES)
 
 # actionlint and shellcheck come from PATH, or else from conda-forge.
 lint-workflows: export PATH := $(PATH):$(TOOLS)/bin

@@ -30,10 +30,9 @@ struct Bias {
     if constexpr (config::BIASED) {
 #pragma unroll 2
       for (u32 i = threadIdx.x; i < ENTRIES; i += blockDim.x) {
-        const char* entry = tensors.rpb + head * arguments.rpb_head +
-                            i / PLANE * arguments.rpb_axes[ROWS] +
-                            i / LINE % LINES * arguments.rpb_axes[MIDDLE] +
-                            i % LINE * arguments.rpb_axes[COLUMNS];
+        const char* entry =
+            tensors.rpb + head * arguments.rpb_head + i / PLANE * arguments.rpb_axes[ROWS] +
+            i / LINE % LINES * arguments.rpb_axes[MIDDLE] + i % LINE * arguments.rpb_axes[COLUMNS];
         table(arguments)[config::OWNS_KEYS ? ENTRIES - 1 - i : i] =
             load<1>(reinterpret_cast<const config::BiasType*>(entry))[0];
       }

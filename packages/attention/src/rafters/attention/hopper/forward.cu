@@ -19,14 +19,11 @@ __device__ void clear_spare_rows(char (&boxes)[BOXES][BYTES], int tokens) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    attention_large_forward(const __grid_constant__ Tensors tensors,
-                            const __grid_constant__ Arguments arguments,
-                            const __grid_constant__ TensorMap q,
-                            const __grid_constant__ TensorMap k,
-                            const __grid_constant__ TensorMap v,
-                            const __grid_constant__ TensorMap more_k,
-                            const __grid_constant__ TensorMap more_v) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_forward(
+    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments arguments,
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
+    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap more_k,
+    const __grid_constant__ TensorMap more_v) {
   extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {

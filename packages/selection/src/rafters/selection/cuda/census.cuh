@@ -68,7 +68,7 @@ class Census {
     u16 through[BINS], padding[8];
   };
 
-  uint4 bins[BINS / 4 + 1];  // zero between rounds, but for bin BINS
+  uint4 bins[BINS / 4 + 1];   // zero between rounds, but for bin BINS
   Sums all_sums[2][CLUSTER];  // a block may be a round ahead of another
   Post posts[2];
 

@@ -14,7 +14,7 @@
 constexpr u32 RUN = ONE_WAVE ? 32 : 64;  // short runs mislead less, and long ones suit DRAM
 constexpr u32 MAX_RUNS = SAMPLES * THREADS * 4 / RUN;
 constexpr u32 MIN_RUNS = 16;
-constexpr u32 SPARSEST = 16;  // one run in this many, unless that makes fewer than MIN_RUNS
+constexpr u32 SPARSEST = 16;     // one run in this many, unless that makes fewer than MIN_RUNS
 constexpr u32 UNSAMPLED = 1024;  // the longest row that is cheaper to take whole
 constexpr u64 NO_CUT = u64(TOP) << 32 | ~0u;
 

@@ -21,7 +21,7 @@ constexpr u32 INF = (SIGN - 1) >> MANTISSA_BITS << MANTISSA_BITS;
 constexpr u32 ZERO = INF + 1;
 constexpr u32 TOP = 2 * ZERO;
 
-constexpr u32 NO_KEY = ~0u;     // above every key
+constexpr u32 NO_KEY = ~0u;      // above every key
 constexpr u64 NO_ENTRY = ~0ull;  // above every entry
 
 // From a level to its key, and back.

@@ -50,8 +50,10 @@ __device__ Verdict settle(const Row& row, Share& share, Census& census, ScoreSca
   return narrow(row, share, census, {0, WORST_QUICK_KEY}, round);
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void topk_resident(
-    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
+extern "C" __global__ __maxnreg__(REGISTERS) void topk_resident(const
+                                                                __grid_constant__ Tensors tensors,
+                                                                const
+                                                                __grid_constant__ Arguments args) {
   __shared__ Census census;
   __shared__ Ranking ranking;
   census.open();

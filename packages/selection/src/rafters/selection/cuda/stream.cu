@@ -89,8 +89,10 @@ __device__ void select_in_block(Team& team, const Row& row, Reader& reader) {
   }
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void topk_stream(
-    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
+extern "C" __global__ __maxnreg__(REGISTERS) void topk_stream(const
+                                                              __grid_constant__ Tensors tensors,
+                                                              const
+                                                              __grid_constant__ Arguments args) {
   Team& team = Team::number(Team::index(), args.capacity);
   team.bins[team.thread()] = {};
   await_previous_kernel();

@@ -57,7 +57,7 @@ class List {
   u64 head;
 };
 
-extern "C" __global__ __launch_bounds__(WARPS * WARP) void topk_warp(
+extern "C" __global__ __launch_bounds__(WARPS* WARP) void topk_warp(
     const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
   await_previous_kernel();
   const Row row(tensors, args, blockIdx.x * WARPS + warp_index());

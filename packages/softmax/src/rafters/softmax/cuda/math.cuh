@@ -99,7 +99,10 @@ class Formula {
  public:
   __device__ Formula() {}
   __device__ Formula(Partial row)
-      : max_(row.max), total_(BACKWARD ? row.sum : LOG ? logf(row.sum) : reciprocal(row.sum)) {}
+      : max_(row.max),
+        total_(BACKWARD ? row.sum
+               : LOG    ? logf(row.sum)
+                        : reciprocal(row.sum)) {}
 
   // `first` is x or the gradient; only the backward reads `y`.
   __device__ float operator()(const Scale& scale, float first, float y) const {

@@ -71,10 +71,10 @@ struct Mbarrier {
   }
 
   __device__ void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   __device__ void wait(u32 phase_parity) {
@@ -101,8 +101,8 @@ __device__ inline void send_to_peer(u32 rank, u64* target, u64 value, Mbarrier* 
 // The same for 16 bytes.
 __device__ inline void send_to_peer(u32 rank, uint4* target, uint4 value, Mbarrier* barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-      ::"r"(peer_address(target, rank)),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(peer_address(target, rank)),
       "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(peer_address(barrier, rank))
       : "memory");
 }

@@ -117,7 +117,8 @@ template <class T, int N>
 __device__ void store_if(bool is_wanted, T* target, const Pack<T, N>& pack) {
 #define RAFTERS_STORE(SHAPE, WORDS, ...)                                                      \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global" SHAPE ".b32 [%1], " WORDS \
-               "; }" ::"r"(u32(is_wanted)), "l"(target), __VA_ARGS__)
+               "; }" ::"r"(u32(is_wanted)),                                                   \
+               "l"(target), __VA_ARGS__)
   const u32* w = pack.words;
   if constexpr (Pack<T, N>::BYTES == 16) {
     RAFTERS_STORE(".v4", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
@@ -172,8 +173,7 @@ __device__ void copy_async(u32 address, const T* source) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source),
-                 "n"(BYTES)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source), "n"(BYTES)
                  : "memory");
   }
 }
@@ -182,11 +182,12 @@ __device__ void copy_async(u32 address, const T* source) {
 // 16, L2 fetches the whole line.
 template <int BYTES>
 __device__ void copy_async_if(bool is_wanted, u32 address, const void* source, bool exists) {
-#define RAFTERS_COPY(KIND)                                                      \
-  asm volatile("{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0;" \
-               " @p cp.async." KIND " [%0], [%1], %4, q; }" ::"r"(address),     \
-               "l"(source), "r"(u32(is_wanted)), "r"(u32(exists)), "n"(BYTES)   \
-               : "memory")
+#define RAFTERS_COPY(KIND)                                             \
+  asm volatile(                                                        \
+      "{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.eq.u32 q, %3, 0;" \
+      " @p cp.async." KIND " [%0], [%1], %4, q; }" ::"r"(address),     \
+      "l"(source), "r"(u32(is_wanted)), "r"(u32(exists)), "n"(BYTES)   \
+      : "memory")
   if constexpr (BYTES == 16) {
     RAFTERS_COPY("cg.shared.global.L2::128B");
   } else {

@@ -15,10 +15,11 @@ namespace rafters {
 // k = t + 4.
 template <class T>
 __device__ void multiply_add(float* d, const u32* a, u32 b0, u32 b1) {
-#define RAFTERS_MMA(K, TYPE)                                                                  \
-  asm("mma.sync.aligned.m16n8k" K ".row.col.f32." TYPE "." TYPE ".f32 "                       \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                        \
+#define RAFTERS_MMA(K, TYPE)                                            \
+  asm("mma.sync.aligned.m16n8k" K ".row.col.f32." TYPE "." TYPE         \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<T, float>) {
     RAFTERS_MMA("8", "tf32");

@@ -9,16 +9,31 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct e4m3 { unsigned char bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e4m3 {
+  unsigned char bits;
+};
 
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
 
-template <bool FIRST, class A, class B> struct Chooser { using type = A; };
-template <class A, class B> struct Chooser<false, A, B> { using type = B; };
-template <bool FIRST, class A, class B> using Choice = typename Chooser<FIRST, A, B>::type;
+template <bool FIRST, class A, class B>
+struct Chooser {
+  using type = A;
+};
+template <class A, class B>
+struct Chooser<false, A, B> {
+  using type = B;
+};
+template <bool FIRST, class A, class B>
+using Choice = typename Chooser<FIRST, A, B>::type;
 
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr double LOG2_E = 1.4426950408889634;

@@ -53,8 +53,7 @@ __device__ void broadcast_box(u32 target, const TensorMap& map, int x, int y, in
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)),
-        "h"(u16((1 << BLOCKS) - 1))
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)), "h"(u16((1 << BLOCKS) - 1))
         : "memory");
   }
 }

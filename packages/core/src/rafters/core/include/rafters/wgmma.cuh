@@ -65,24 +65,25 @@ __device__ void await_steps() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-#define RAFTERS_STEP(TYPE, SHAPE, COLUMNS, SIZE, OPERANDS, ...)                            \
-  if constexpr (N == COLUMNS && is_same<T, TYPE>) {                                        \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #SIZE ", 0;"                           \
-                 "wgmma.mma_async.sync.aligned.m64n" #COLUMNS SHAPE                        \
-                 " {" RAFTERS_NAMES_##SIZE "}, " OPERANDS "; }"                            \
-                 : RAFTERS_VALUES_##SIZE                                                   \
-                 : "r"(u32(adds)), __VA_ARGS__);                                           \
+#define RAFTERS_STEP(TYPE, SHAPE, COLUMNS, SIZE, OPERANDS, ...)                               \
+  if constexpr (N == COLUMNS && is_same<T, TYPE>) {                                           \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #SIZE                                     \
+                 ", 0;"                                                                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #COLUMNS SHAPE " {" RAFTERS_NAMES_##SIZE \
+                 "}, " OPERANDS "; }"                                                         \
+                 : RAFTERS_VALUES_##SIZE                                                      \
+                 : "r"(u32(adds)), __VA_ARGS__);                                              \
   }
-#define RAFTERS_NARROW_STEP(...)                   \
+#define RAFTERS_NARROW_STEP(...)                    \
   RAFTERS_STEP(f16, "k16.f32.f16.f16", __VA_ARGS__) \
   RAFTERS_STEP(bf16, "k16.f32.bf16.bf16", __VA_ARGS__)
-#define RAFTERS_FROM_SHARED(COLUMNS, SIZE, A, B, A_FLAG, B_FLAG, ...)                           \
-  RAFTERS_NARROW_STEP(COLUMNS, SIZE, A "," B ",p,1,1," A_FLAG "," B_FLAG, "l"(a.bits()),        \
-                      "l"(b.bits()), "n"(int(TA)), "n"(int(TB)))                                \
-  RAFTERS_STEP(float, "k8.f32.tf32.tf32", COLUMNS, SIZE, A "," B ",p,1,1", "l"(a.bits()),       \
+#define RAFTERS_FROM_SHARED(COLUMNS, SIZE, A, B, A_FLAG, B_FLAG, ...)                     \
+  RAFTERS_NARROW_STEP(COLUMNS, SIZE, A "," B ",p,1,1," A_FLAG "," B_FLAG, "l"(a.bits()),  \
+                      "l"(b.bits()), "n"(int(TA)), "n"(int(TB)))                          \
+  RAFTERS_STEP(float, "k8.f32.tf32.tf32", COLUMNS, SIZE, A "," B ",p,1,1", "l"(a.bits()), \
                "l"(b.bits()))
-#define RAFTERS_FROM_REGISTERS(COLUMNS, SIZE, A0, A1, A2, A3, B, B_FLAG)                        \
-  RAFTERS_NARROW_STEP(COLUMNS, SIZE, "{" A0 "," A1 "," A2 "," A3 "}," B ",p,1,1," B_FLAG,       \
+#define RAFTERS_FROM_REGISTERS(COLUMNS, SIZE, A0, A1, A2, A3, B, B_FLAG)                  \
+  RAFTERS_NARROW_STEP(COLUMNS, SIZE, "{" A0 "," A1 "," A2 "," A3 "}," B ",p,1,1," B_FLAG, \
                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "n"(int(TB)))
 #define RAFTERS_HAS_WIDTH(COLUMNS, ...) found |= columns == COLUMNS
 

@@ -18,7 +18,9 @@ struct TensorBase : Round<REGISTERS, COUNT> {
   static constexpr int STEPS = (ORDER + 15) / 16, OUTPUT_TILES = (ORDER + 7) / 8;
   static constexpr int FRAGMENTS = STEPS * OUTPUT_TILES;
 
-  struct Input { Packed<Source, R::SLOTS> rows[COUNT]; };
+  struct Input {
+    Packed<Source, R::SLOTS> rows[COUNT];
+  };
 
   __device__ static uint2* fragments() { return reinterpret_cast<uint2*>(memory + PART / 4); }
 

@@ -13,7 +13,7 @@ struct Finish {
   static constexpr u32 ALIGNED = lowest(GROUP | (OUTPUTS ? 1 << BITS : TILE)) - 1;
   static constexpr int GROUP_SLOTS = 1 << ones(R::REGISTERS & ALIGNED);
   static constexpr int GROUP_LANES = smaller(1 << ones(~R::REGISTERS & ALIGNED), WARP);
-  static constexpr bool WAITS = GROUP > GROUP_SLOTS * GROUP_LANES;
+  static constexpr bool WAITS = GROUP > GROUP_SLOTS* GROUP_LANES;
 
   const Tile& tile;
   struct Piece {

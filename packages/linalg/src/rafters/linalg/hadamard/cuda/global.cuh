@@ -61,7 +61,9 @@ __device__ void apply_signs(Packed<T, R::SLOTS>& slots, const Place& place, u32 
 #pragma unroll
     for (int slot = 0; slot < R::SLOTS; slot += RUN) factors.set(slot, load<RUN>(address(slot)));
   } else {
-    struct alignas(RUN * sizeof(Sign)) Run { Sign signs[RUN]; };
+    struct alignas(RUN * sizeof(Sign)) Run {
+      Sign signs[RUN];
+    };
     float values[R::SLOTS];
 #pragma unroll
     for (int slot = 0; slot < R::SLOTS; slot += RUN) {

@@ -46,7 +46,9 @@ constexpr u32 PART = TILE / CLUSTER;  // what one block keeps in shared memory
 constexpr int ROUND_COUNT = sizeof(ROUNDS) / sizeof(ROUNDS[0]);
 
 template <class T>
-__device__ constexpr T smaller(T a, T b) { return a < b ? a : b; }
+__device__ constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 __device__ constexpr int ones(u32 mask) { return mask ? 1 + ones(mask & (mask - 1)) : 0; }
 

@@ -49,7 +49,8 @@ __device__ void tensor_butterflies(float (&values)[N], const Packed<Source, N>& 
   for (int slot = 0; slot < N; slot += 4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[slot + i] = 0;
-    multiply_add<Source>(values + slot, slots.words + slot / 8 * 4, pair, slot & 4 ? pair ^ MINUS : pair);
+    multiply_add<Source>(values + slot, slots.words + slot / 8 * 4, pair,
+                         slot & 4 ? pair ^ MINUS : pair);
   }
 }
 
