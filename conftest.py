@@ -50,7 +50,7 @@ def pytest_configure(config):
         import harness
         import older_gpu
 
-        if not harness.is_hopper():
+        if not HAS_GPU or torch.cuda.get_device_capability() != (9, 0):
             raise pytest.UsageError("--as-gpu needs a Hopper GPU")
         older_gpu.pretend({"sm_80": harness.A100, "sm_86": harness.SMALL_AMPERE}[arch])
 

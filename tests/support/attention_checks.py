@@ -206,14 +206,14 @@ def random_large_call(seed):
     grid = [rng.randint(1 if rng.random() < 0.15 else longest // 2, longest) for _ in range(rank)]
     dilation = [rng.choice([1, 1, rng.randint(1, min(n, 3))]) for n in grid]
     size = [rng.randint(1, n // d) for n, d in zip(grid, dilation, strict=True)]
-    batch, key_heads, shared = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 3])
+    batch, key_heads, gqa_group = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 3])
 
     def tokens(*shape):
         layout = rng.choice(["contiguous", "heads first", "packed"])
         return laid_out(normal(batch, *shape, dim, dtype=dtype), layout)
 
     arguments = {
-        "query": tokens(*grid, key_heads * shared),
+        "query": tokens(*grid, key_heads * gqa_group),
         "key": tokens(*grid, key_heads),
         "value": tokens(*grid, key_heads),
         **random_options(rng, size, dilation, causal_share=0.25),
@@ -222,7 +222,7 @@ def random_large_call(seed):
         count = rng.choice([1, rng.randint(0, 400)])
         arguments["additional_keys"] = tokens(count, key_heads)
         arguments["additional_values"] = tokens(count, key_heads)
-    grads = [tokens(*grid, key_heads * shared), normal(batch, *grid, key_heads * shared)]
+    grads = [tokens(*grid, key_heads * gqa_group), normal(batch, *grid, key_heads * gqa_group)]
     return Call(arguments, grads[: rng.randint(1, 2)])
 
 
@@ -241,12 +241,12 @@ def random_call(seed, roomy=False, for_cuda=False):
         rng.randint(1, rng.choice([n // d, min(n // d, 8)]))
         for n, d in zip(grid, dilation, strict=True)
     ]
-    batch, key_heads, shared = (rng.randint(1, 3 if on_gpu else 2) for _ in range(3))
-    batch = batch if on_gpu or key_heads * shared == 1 else 1
+    batch, key_heads, gqa_group = (rng.randint(1, 3 if on_gpu else 2) for _ in range(3))
+    batch = batch if on_gpu or key_heads * gqa_group == 1 else 1
     dims = [16, 32, 32, 64, 64, 72, 128, 256, rng.randint(1, 256), rng.randint(1, 16)]
     dim = rng.choice(dims)
     value_dim = rng.choice([dim, rng.choice(dims)])
-    heads = key_heads * shared
+    heads = key_heads * gqa_group
     if for_cuda:
         dim = value_dim = rng.choice([32, 64, 128])
         widest = {1: (100, 60, 20, 8), 2: (13, 7, 5, 3), 3: (4, 3, 2, 1)}[rank]

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,9 @@ import torch
 
 from rafters.bench.accuracy import relative_error, tolerance
 from rafters.core import device
-from rafters.core.device import Gpu
+from rafters.core.backend import choose
+from rafters.core.device import GPUS, Feature, Gpu
+from rafters.core.plan import Plan
 
 ROOT = Path(__file__).parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,9 +23,15 @@ COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # C++ for the CPU ta
 EXHAUSTIVE = bool(os.environ.get("RAFTERS_TEST_ALL"))
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-H100 = Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233472)
-A100 = Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167936)
+H100, A100 = GPUS["H100"], GPUS["A100"]
 SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_per_sm=102400)
+
+
+_NEEDS = {
+    "cuda.cluster": Feature.CLUSTERS,
+    "cuda.wgmma": Feature.WGMMA,
+    "cuda.double": Feature.FP64_MMA,
+}
 
 
 def few_or_all(few, everything):
@@ -42,16 +49,16 @@ def current_gpu():
     return device.gpu_of(torch.empty(0, device=DEVICE).device)
 
 
-def is_hopper():
+def has(feature):
     gpu = current_gpu()
-    return gpu is not None and gpu.is_hopper
+    return gpu is not None and gpu.has(feature)
 
 
 def on_backend(name, *more):
     """A test parameter that skips where the backend cannot run."""
     marks = [pytest.mark.gpu] if name.startswith("cuda") else []
-    if name in ("cuda.cluster", "cuda.wgmma", "cuda.double") and DEVICE == "cuda":
-        marks.append(pytest.mark.skipif(not is_hopper(), reason="needs a Hopper GPU"))
+    if (feature := _NEEDS.get(name)) and DEVICE == "cuda":
+        marks.append(pytest.mark.skipif(not has(feature), reason=f"needs {feature.value}"))
     return pytest.param(name, *more, marks=marks)
 
 
@@ -98,24 +105,13 @@ def poison_next(like, dtype=None):
     torch.full(like.shape, torch.nan, dtype=dtype or like.dtype, device=like.device)
 
 
-def _read_cubin(tool, option, cubin):
-    import triton
-
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        tools = Path(triton.__file__).parent / "backends/nvidia/bin"
-        return subprocess.check_output([tools / tool, option, file.name], text=True)
+def launches_of(table, problem, backend="auto"):
+    return choose(table, backend, problem).plan(problem).launches
 
 
-def resource_usage(cubin):
-    """The registers (REG) and the spilled bytes (STACK) of a kernel's thread."""
-    report = _read_cubin("cuobjdump", "--dump-resource-usage", cubin)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
-
-
-def disassembly(cubin):
-    return _read_cubin("nvdisasm", "-c", cubin)
+def run_launches(problem, launches, *tensors):
+    """For launches that no row of a table would plan."""
+    return Plan(problem.device, problem.inputs, problem.results, launches).bind()(*tensors)
 
 
 def unset_uniform_registers(code):
@@ -163,7 +159,7 @@ def run_python(*arguments, **options):
 
 def to_compile(problems, gpu):
     """The first reaches every kernel. A machine without a GPU has few cores for older GPUs."""
-    return problems if EXHAUSTIVE and (gpu.is_hopper or DEVICE == "cuda") else problems[:1]
+    return problems if EXHAUSTIVE and (gpu == H100 or DEVICE == "cuda") else problems[:1]
 
 
 def assert_all_compile(script, gpu, table, absent):

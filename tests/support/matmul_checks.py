@@ -18,8 +18,8 @@ MODES = {
 SPLITTING = ("cuda.wgmma", "triton.mma")
 KERNELS = (*SPLITTING, "cuda.double", "cuda.tiled", "triton.double")
 LEAST_SPLIT_DEPTH = 256
-CROWD = 32
-"""A result with fewer rows and columns is all leaders, and shows nothing of the split product."""
+OUTLIER_GROUPS = 32
+"""A result with fewer rows and columns is all outliers, and shows nothing of the split product."""
 
 each_kernel_and_mode = pytest.mark.parametrize(
     ("backend", "mode"),
@@ -60,8 +60,8 @@ DATA = {
 }
 
 
-def operands(rows, columns, depth, mode="float32", data="normal"):
-    a, b = DATA[data](normal(rows, depth), normal(depth, columns))
+def operands(rows, columns, k, mode="float32", data="normal"):
+    a, b = DATA[data](normal(rows, k), normal(k, columns))
     return a.to(MODES[mode][0]), b.to(MODES[mode][0])
 
 
@@ -77,14 +77,14 @@ def assert_near(result, a, b, precision="fp32", *, is_ours=True):
     exact, sizes = a.double() @ b.double(), a.double().abs() @ b.double().abs()
     assert (result.shape, result.dtype) == (exact.shape, a.dtype)
     assert relative_error(result, exact) < torch.inf, "a NaN or an infinity is out of place"
-    info, depth = torch.finfo(a.dtype), a.shape[-1]
+    info, k = torch.finfo(a.dtype), a.shape[-1]
     if a.dtype != torch.float32:
         rounding = info.eps / (2 if a.is_cuda else 1)  # Triton's interpreter cuts to bfloat16
         bound = exact.abs() * rounding + sizes * (2**-15 if is_ours else info.eps)
     elif precision == "tf32":
         bound = sizes * 2**-10 * 1.05
     else:
-        bound = sizes * 2**-24 * (max(8, depth**0.5 / 4) if is_ours else depth + 1)
+        bound = sizes * 2**-24 * (max(8, k**0.5 / 4) if is_ours else k + 1)
     bound = bound + info.tiny * info.eps
     shares = torch.where(result.isfinite(), (result - exact).abs() / bound, 0)
     assert (shares <= 1).all(), f"an error is {shares.max():.3g} times its bound"

@@ -2,13 +2,13 @@
 
 import torch
 
-from harness import DEVICE, current_gpu, each, is_hopper
+from harness import DEVICE, current_gpu, each
 from rafters.bench.suites.topk.scores import DISTRIBUTIONS, fill
 from rafters.core import backends
 from rafters.selection import topk, topk_indices
 
 WARP_WIDTH = 512
-RESIDENT_WIDTH = 2**15 * (1 if not is_hopper() else 16 if current_gpu().sm_count > 120 else 8)
+RESIDENT_WIDTH = 2**15 * (current_gpu().largest_cluster if DEVICE == "cuda" else 1)
 KERNELS = [name for name in backends("topk") if name != "torch"]
 ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from attention_checks import ON_GPU, oracle, plain_call, random_call
-from harness import DEVICE, DTYPES, each_family, few_or_all, is_hopper, normal
+from harness import DEVICE, DTYPES, each_family, few_or_all, has, normal
 from rafters.attention import na2d
 from rafters.bench.accuracy import relative_error
+from rafters.core.device import Feature
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -52,7 +53,7 @@ def test_each_tile_of_plain_layers(grid, window, dim, dtype):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_shared_gradients_from_several_parts(backend, monkeypatch):
     """Small inputs afford only one partial sum, so more are allowed here."""
-    monkeypatch.setattr("rafters.attention.triton.launcher._SCRATCH_SHARE", 10.0)
+    monkeypatch.setattr("rafters.attention.triton.launch._SCRATCH_SHARE", 10.0)
     call = plain_call((3, 35, 1, 17), 6)
     call.arguments |= {
         "rpb": normal(1, 11),
@@ -156,12 +157,12 @@ def test_natten_agrees(grid, options, dtype):
     function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
     torch.use_deterministic_algorithms(False)  # `poisoned` set it, and hopper-fna refuses it
-    if len(grid) != 2 and is_hopper():
+    if len(grid) != 2 and has(Feature.WGMMA):
         # A build of NATTEN that is cut down to save hours has only this forward.
         function, call.grads = partial(function, backend="hopper-fna"), []
     theirs = call.results(lambda **a: function(**a, return_lse=True))
     bound = 2e-5 if dtype == torch.float32 else 2e-2
-    has_wgmma = dtype == torch.bfloat16 and is_hopper()
+    has_wgmma = dtype == torch.bfloat16 and has(Feature.WGMMA)
     for backend in ("triton", "auto", *["cuda.wgmma"] * has_wgmma):
         errors = {n: relative_error(x, theirs[n].double()) for n, x in call.on(backend).items()}
         assert all(error <= bound for error in errors.values()), (backend, errors)

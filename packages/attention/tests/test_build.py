@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from attention_checks import meta, problems_on
-from harness import A100, H100, disassembly, rarely, run_python, to_compile, unset_uniform_registers
-from rafters.attention.triton import plans
+from harness import A100, H100, rarely, run_python, to_compile, unset_uniform_registers
+from rafters.attention.triton import launch as fused_launch
 from rafters.attention.unfused import registration as unfused
-from rafters.attention.unfused.triton import plans as unfused_plans
+from rafters.attention.unfused.triton import launch as unfused_launch
+from rafters.bench.kernels import disassembly
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHARED_BYTES = {H100: 227 << 10, A100: 99 << 10}  # the second is sm_86's, the least from sm_80
@@ -23,11 +24,11 @@ def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
     k, v = q if k is None else k, q if v is None else v
     rest = [None] * 4
     if extras:
-        more = meta(batch, 5, *q.shape[-2:], dtype=q.dtype)
+        extra = meta(batch, 5, *q.shape[-2:], dtype=q.dtype)
         rpb = meta(heads, *[2 * window - 1] * len(grid), dtype=F32)
-        rest = [rpb, meta(batch, *grid, dtype=torch.bool), more, more]
+        rest = [rpb, meta(batch, *grid, dtype=torch.bool), extra, extra]
     forward, backward = problems_on(gpu, (q, k, v, *rest), window, dilation)
-    return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
+    return fused_launch.forward(forward) + fused_launch.backward(backward)
 
 
 @pytest.mark.sweep(by=())
@@ -59,15 +60,18 @@ def test_fifty_grids_compile_at_most_four_variants(
 
 def unfused_launches(gpu, q, window):
     """Those of the two backwards, which between them run every kernel."""
-    more, table = meta(*q.shape[:2], 5, q.shape[-1], dtype=q.dtype), [2 * window - 1] * (q.ndim - 3)
+    extra, table = (
+        meta(*q.shape[:2], 5, q.shape[-1], dtype=q.dtype),
+        [2 * window - 1] * (q.ndim - 3),
+    )
     scores = meta(*q.shape[:-1], window ** len(table) + 5, dtype=q.dtype)
     rpb, options = meta(q.shape[1], *table, dtype=F32), (window, 1, False)
     for operator, tensors, rest, plan in (
-        (unfused.QK_BACKWARD, (q, q, rpb, more, scores), (True,), unfused_plans.qk_backward),
-        (unfused.AV_BACKWARD, (scores, q, more, q), (), unfused_plans.av_backward),
+        (unfused.QK_BACKWARD, (q, q, rpb, extra, scores), (True,), unfused_launch.qk_backward),
+        (unfused.AV_BACKWARD, (scores, q, extra, q), (), unfused_launch.av_backward),
     ):
         _, problem = operator[len(table)].select(tensors, (*options, *rest), "torch")
-        yield from (step.launch for step in plan(replace(problem, gpu=gpu)).steps)
+        yield from plan(replace(problem, gpu=gpu))
 
 
 def compile_all(gpu):
@@ -96,8 +100,8 @@ def compile_all(gpu):
 @pytest.mark.parametrize("gpu", ["H100", rarely("A100")])
 def test_every_kernel_compiles(gpu):
     compiled = set(run_python(__file__, gpu, TRITON_INTERPRET=None).split())
-    kernels = ("forward", "dq", "dkdv", "drpb", "dmore")
-    steps = {f"unfused_{name}" for name in ("scores", "gather", "spread", "drpb", "dmore")}
+    kernels = ("forward", "dq", "dkdv", "drpb", "dextra")
+    steps = {f"unfused_{name}" for name in ("scores", "gather", "spread", "drpb", "dextra")}
     assert compiled == {"add_parts", *(f"attention_{name}" for name in kernels), *steps}
 
 

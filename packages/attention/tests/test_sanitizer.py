@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from attention_checks import Call, plain_call, random_call, random_large_call
-from harness import each, each_tool, few_or_all, normal, run_sanitized
-from rafters.attention.hopper import plans
+from harness import current_gpu, each, each_tool, few_or_all, normal, run_sanitized
+from rafters.core.tuning import tuning
 from unfused_checks import on, random_step
 
 SEEDS = few_or_all([0, 4, 8], range(3, 12))  # each rank and dtype
-# Many visits for each block: with rows fetched ahead, with late rows, and with partners.
+# Many iterations for each block: with prefetched rows, with late rows, and with a split head dim.
 LAYERS = [
     ((40, 20, 14, 4, 32), 7, torch.bfloat16),
     ((4, 40, 20, 8, 64), 13, torch.float16),
@@ -42,8 +42,8 @@ def test_large_windows_are_clean(backend, tool):
 
 
 def large_calls():
-    """Forwards. The last two have several jobs for each block, and draw tickets."""
-    plans._STEPS_FOR_TICKETS = 0
+    """Forwards. The last two have several work tiles for each block, from the tile counter."""
+    tuning(current_gpu(), "sm90_attention").dynamic_steps = 0
     for seed in SEEDS:
         yield Call(random_large_call(seed).arguments)
     for dim in (64, 128):

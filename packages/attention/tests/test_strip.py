@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import oracle, plain_call, random_call
-from harness import each_dtype, few_or_all, is_hopper, normal
-from rafters.attention.cuda import cost, splits
+from harness import H100, current_gpu, each_dtype, few_or_all, normal
+from rafters.attention.cuda.strip import cost, splits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
 
@@ -77,8 +77,8 @@ def test_an_online_softmax_of_huge_logits(dtype, scale):
     ids=str,
 )
 def test_the_widest_windows(shape, size):
-    if not is_hopper():
-        pytest.skip("needs Hopper's shared memory")
+    if current_gpu().shared_bytes_per_sm < H100.shared_bytes_per_sm:
+        pytest.skip("needs an H100's shared memory")
     rpb = normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))
     plain_call(shape, size, torch.bfloat16).check("cuda")
     plain_call(shape, size, torch.float16, rpb=rpb).check("cuda")

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
-from harness import A100, H100, SMALL_AMPERE, rarely, resource_usage
-from rafters.attention.cuda import plans
-from rafters.attention.cuda.splits import Split
-from rafters.attention.cuda.variants import longest_reach
+from harness import A100, H100, SMALL_AMPERE, rarely
+from rafters.attention.cuda.strip import launch as strip
+from rafters.attention.cuda.strip.splits import Split
+from rafters.attention.cuda.strip.variants import longest_halo
 from rafters.attention.window import Window
+from rafters.bench.kernels import resource_usage
 
 F32 = torch.float32
 
@@ -18,7 +19,7 @@ F32 = torch.float32
 def launches(q, size, gpu=H100, *, biased=False, dilation=1):
     rpb = meta(q.shape[-2], *[2 * size - 1] * (q.ndim - 3), dtype=F32) if biased else None
     forward, backward = problems_on(gpu, (q, q, q, rpb, None, None, None), size, dilation)
-    return [s.launch for s in (*plans.forward(forward).steps, *plans.backward(backward).steps)]
+    return strip.forward(forward) + strip.backward(backward)
 
 
 def chosen(name, q, size, gpu=H100, *, v=None, mask=None):
@@ -63,7 +64,7 @@ def test_the_rest_stays_with_triton(q, size, options, reason):
 
 
 @pytest.mark.parametrize("of_keys", [False, True])
-def test_the_longest_reach_is_found_near_the_borders(of_keys):
+def test_the_longest_halo_is_found_near_the_borders(of_keys):
     rng = random.Random(0)
     for _ in range(150):
         size, dilation, tokens = rng.randint(1, 9), rng.randint(1, 3), rng.choice([1, 2, 4, 12])
@@ -74,7 +75,7 @@ def test_the_longest_reach_is_found_near_the_borders(of_keys):
             for key in keys_of(query, *window):
                 own, other = (key, query) if of_keys else (query, key)
                 reached.setdefault((own % dilation, own // dilation // tokens), set()).add(other)
-        assert longest_reach(window, tokens, of_keys) == max(map(len, reached.values())), window
+        assert longest_halo(window, tokens, of_keys) == max(map(len, reached.values())), window
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_common_layers_spill_nothing(shape, size):
 
 
 @pytest.mark.exhaustive
-def test_a_bias_takes_no_rows_from_a_full_ring():
+def test_a_bias_takes_no_rows_from_a_full_halo_buffer():
     """Only the query pass gives way, to its tables of the gradient."""
     plain, biased = (launches(meta(8, 128, 128, 8, 64), 13, biased=b) for b in (False, True))
     for without, launch in zip(plain[::2], biased[::2], strict=True):

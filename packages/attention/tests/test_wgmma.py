@@ -17,10 +17,11 @@ from attention_checks import (
     plain_call,
     random_large_call,
 )
-from harness import each, few_or_all, normal, peak_of
+from harness import current_gpu, each, few_or_all, normal, peak_of
 from rafters.attention import na1d, na2d
-from rafters.attention.hopper import plans, tiling
+from rafters.attention.cuda.sm90 import tiling
 from rafters.bench.suites.attention.series import SERIES
+from rafters.core.tuning import tuning
 
 pytestmark = [each(["cuda.wgmma"]), pytest.mark.usefixtures("poisoned")]
 BF16, F16 = torch.bfloat16, torch.float16
@@ -36,11 +37,11 @@ def forward_call(shape, size, dtype=BF16, **options):
 
 @pytest.mark.parametrize("seed", few_or_all([0, 1, 2, *range(18, 36)], range(120)))
 def test_random_options(backend, seed, monkeypatch):
-    """Odd seeds take any width, and tickets however short the call."""
+    """Odd seeds take any width, and the tile counter however short the call."""
     if seed % 2:
         for dim, widths in tiling.WIDTHS.items():
             monkeypatch.setitem(tiling.WIDTHS, dim, (random.Random(seed).choice(widths),))
-        monkeypatch.setattr(plans, "_STEPS_FOR_TICKETS", 0)
+        monkeypatch.setattr(tuning(current_gpu(), "sm90_attention"), "dynamic_steps", 0)
     call = random_large_call(seed)
     if seed >= 18:  # the backward is Triton's, which has its own tests
         call.grads.clear()
@@ -61,7 +62,7 @@ def test_random_options(backend, seed, monkeypatch):
     ],
     ids=str,
 )
-def test_many_jobs_for_each_block(backend, shape, size, options, dim):
+def test_many_work_tiles_for_each_block(backend, shape, size, options, dim):
     forward_call((*shape, dim), size, **options).check(backend)
 
 
@@ -147,14 +148,14 @@ def test_no_input_is_copied(backend, layout):
     leaves = [x.requires_grad_() for x in leaves]
     (out, lse), peak = peak_of(lambda: na2d(*leaves, 24, dilation=2, return_lse=True))
     assert torch.equal(out, na2d(*leaves, 24, dilation=2, backend=backend))
-    assert peak - out.nbytes - lse.nbytes in (0, 4)  # the tickets' counter
+    assert peak - out.nbytes - lse.nbytes in (0, 4)  # the tile counter
     grad = torch.randn_like(out)
     _, peak = peak_of(lambda: out.backward(grad))
     assert peak == 3 * out.nbytes + lse.nbytes
 
 
 def test_graph_capture_replays_on_new_data_bit_for_bit(backend):
-    """Which block draws which ticket changes from run to run."""
+    """Which block takes which work tile changes from run to run."""
     leaves = [normal(4, 4096, 8, 128, dtype=BF16).requires_grad_() for _ in range(3)]
 
     def step():

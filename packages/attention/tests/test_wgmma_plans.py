@@ -8,23 +8,27 @@ import pytest
 import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
-from harness import A100, H100, disassembly, rarely, resource_usage
-from rafters.attention.hopper import plans
-from rafters.attention.hopper.tiling import QUERIES, WIDTHS, best_tiling
+from harness import A100, H100, rarely
+from rafters.attention.cuda.sm90.launch import forward
+from rafters.attention.cuda.sm90.tiling import TILE_M, WIDTHS, best_tiling
 from rafters.attention.window import Window
+from rafters.bench.kernels import disassembly, resource_usage
+from rafters.core.tuning import tuning
+
+TUNED = tuning(H100, "sm90_attention")
 
 
-def inputs(q, more=0, rpb=None):
-    extra = meta(q.shape[0], more, *q.shape[-2:], dtype=q.dtype) if more else None
-    return q, q, q, rpb, None, extra, extra
+def inputs(q, extra=0, rpb=None):
+    keys = meta(q.shape[0], extra, *q.shape[-2:], dtype=q.dtype) if extra else None
+    return q, q, q, rpb, None, keys, keys
 
 
-def plan_of(q, size, more=0):
-    return plans.forward(problems_on(H100, inputs(q, more), size)[0])
+def launch_of(q, size, extra=0):
+    return forward(problems_on(H100, inputs(q, extra), size)[0])[0]
 
 
 @pytest.mark.parametrize(
-    ("q", "size", "more", "expected"),
+    ("q", "size", "extra", "expected"),
     [
         (meta(1, 256, 256, 24, 128), 80, 0, "cuda.wgmma"),
         (meta(1, 30, 48, 80, 24, 128), (18, 24, 24), 256, "cuda.wgmma"),
@@ -37,9 +41,9 @@ def plan_of(q, size, more=0):
         (meta(1, 1024, 2, 128), 512, 0, "triton.halo"),
     ],
 )
-def test_auto_takes_what_measured_faster(q, size, more, expected):
-    assert chosen_on(H100, "auto", inputs(q, more), size) == (expected, "triton.halo")
-    assert chosen_on(H100, "cuda", inputs(q, more), size) == ("cuda.wgmma",) * 2
+def test_auto_takes_what_measured_faster(q, size, extra, expected):
+    assert chosen_on(H100, "auto", inputs(q, extra), size) == (expected, "triton.halo")
+    assert chosen_on(H100, "cuda", inputs(q, extra), size) == ("cuda.wgmma",) * 2
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,7 @@ def test_auto_takes_what_measured_faster(q, size, more, expected):
         (H100, inputs(meta(1, 9000, 8, 32)), "head dim of 64 or 128"),
         (H100, inputs(meta(1, 9000, 8, 68)[..., :64]), "multiples of 16 bytes"),
         (H100, inputs(meta(1, 3, 2**23, 128).movedim(1, -2)), "32 bits"),
-        (A100, inputs(meta(1, 9000, 8, 64)), "needs a Hopper GPU"),
+        (A100, inputs(meta(1, 9000, 8, 64)), "needs wgmma, which rafters does not use on sm_80"),
     ],
 )
 def test_the_rest_stays_with_triton(gpu, tensors, reason):
@@ -79,8 +83,8 @@ def test_tiles_fit_and_their_steps_are_counted_right():
             Window(rng.randint(k, 32), k, rng.choice([1, rng.randint(1, k)]), 1, rng.random() < 0.3)
             for k in sizes
         )
-        tiling = best_tiling(windows, widths)
-        assert prod(tiling.queries) <= QUERIES
+        tiling = best_tiling(windows, widths, TUNED.per_step, TUNED.per_tile)
+        assert prod(tiling.queries) <= TILE_M
         assert prod(tiling.keys) <= tiling.width
         axes = map(list, map(counted_steps, windows, tiling.queries, tiling.keys))
         assert tiling.steps == pytest.approx(prod(sum(axis) / len(axis) for axis in axes))
@@ -99,9 +103,9 @@ def test_tiles_fit_and_their_steps_are_counted_right():
 )
 def test_little_more_than_the_needed_work(grid, sizes, strides, most):
     windows = tuple(Window(*axis, 1, False) for axis in zip(grid, sizes, strides, strict=True))
-    tiling = best_tiling(windows, WIDTHS[128])
-    jobs = prod(-(-length // side) for length, side in zip(grid, tiling.queries, strict=True))
-    assert 1 <= jobs * QUERIES * tiling.steps * tiling.width / prod(grid) / prod(sizes) <= most
+    tiling = best_tiling(windows, WIDTHS[128], TUNED.per_step, TUNED.per_tile)
+    work_tiles = prod(-(-length // side) for length, side in zip(grid, tiling.queries, strict=True))
+    assert 1 <= work_tiles * TILE_M * tiling.steps * tiling.width / prod(grid) / prod(sizes) <= most
 
 
 @pytest.mark.parametrize(("rank", "longest", "size"), [(1, 9000, 300), (2, 200, 24), (3, 40, 9)])
@@ -110,20 +114,20 @@ def test_fifty_grids_compile_at_most_three_variants(rank, longest, size):
     for _ in range(50):
         grid = [rng.randint(size, longest) for _ in range(rank)]
         q = meta(rng.randint(1, 20), *grid, 3, 64)
-        programs.add(plan_of(q, size, rng.randint(1, 300)).steps[0].launch.program)
+        programs.add(launch_of(q, size, rng.randint(1, 300)).program)
     assert len(programs) <= 3
 
 
 @pytest.mark.parametrize(
-    ("q", "size", "more"),
+    ("q", "size", "extra"),
     [
         (meta(1, 256, 256, 24, 128), 80, 0),
         rarely(meta(1, 32, 128, 128, 4, 64), 11, 0),
         rarely(meta(1, 900, 4, 64, dtype=torch.float16), 60, 77),
     ],
 )
-def test_it_compiles_without_spills_or_waits_between_products(q, size, more):
-    launch = plan_of(q, size, more).steps[0].launch
+def test_it_compiles_without_spills_or_waits_between_products(q, size, extra):
+    launch = launch_of(q, size, extra)
     assert launch.shared_bytes <= H100.shared_bytes_per_block
     assert resource_usage(launch.cubin())["STACK"] == 0
     assert disassembly(launch.cubin()).count("WARPGROUP.DEPBAR") == 4

@@ -13,7 +13,8 @@ from rafters.attention import na1d
 from rafters.attention.triton import arguments, geometry
 from rafters.attention.window import Window
 from rafters.core.device import gpu_of
-from rafters.core.triton_launch import Pointer, TritonLaunch
+from rafters.core.layout import TensorSpec
+from rafters.core.triton_launch import TritonLaunch
 
 EXAMPLES = [
     ((7, 3, 1, 1, False), "012 012 123 234 345 456 456"),
@@ -57,12 +58,12 @@ def test_bounds_on_the_host():
             assert list(range(window.length)[tokens]) == keys_of(i, *window)
 
 
-def test_audiences_on_the_host():
+def test_the_inverse_on_the_host():
     for window in all_windows(range(1, 15), 1):
         tokens = range(window.length)
         keys = [keys_of(i, *window) for i in tokens]
         for j in tokens:
-            assert list(window.audience(range(j, j + 1))) == [i for i in tokens if j in keys[i]]
+            assert list(window.queries_of(range(j, j + 1))) == [i for i in tokens if j in keys[i]]
 
 
 @triton.jit
@@ -76,10 +77,10 @@ def write_intervals(out_ptr, axis):
 
 def test_intervals_in_the_kernels():
     out = torch.empty(2, 16, 2, device=DEVICE)
-    pointers, gpu = [Pointer(out.dtype, True)], gpu_of(out.device)
+    tensors, gpu = [TensorSpec.of("out", out)], gpu_of(out.device)
     for window in all_windows((1, 5, 12), 1):
         axis = arguments.axis(window, 16)
-        TritonLaunch(gpu, write_intervals, 1, 1, pointers, [axis], {}).bind()((out,))
+        TritonLaunch(gpu, write_intervals, tensors, [axis], {}, 1, 1).bind()((out,))
         tokens = range(window.length)
         keys = [keys_of(i, *window) for i in tokens]
         queries = [[i for i in tokens if j in keys[i]] for j in tokens]

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,7 +11,8 @@ import pytest
 import torch
 
 from harness import run_python
-from rafters.core import CompileError, cache_dir
+from rafters.bench.kernels import disassembly
+from rafters.core import CompileError, cache_dir, compiler
 from rafters.core.compiler import Program, missing_headers
 
 SOURCE = """#include "value.cuh"
@@ -44,6 +47,35 @@ def test_every_input_of_the_compiler_is_in_the_key(program):
     program.source.write_text(SOURCE.replace("+", "-"))
     cubins.add(program.cubin())
     assert len(cubins) == 5
+
+
+def test_the_key_covers_headers_wherever_they_lie(program, tmp_path, monkeypatch, caplog):
+    """The kernel includes one from its parent's folder, which includes one of the library's."""
+    library = shutil.copytree(compiler.INCLUDE_DIR, tmp_path / "include")
+    monkeypatch.setattr(compiler, "INCLUDE_DIR", library)
+    (tmp_path / "family").mkdir()
+    program = replace(program, source=tmp_path / "family/fill.cu")
+    program.source.write_text(SOURCE.replace("value.cuh", "../value.cuh"))
+    parents, deep = tmp_path / "value.cuh", library / "rafters/rows/deep.cuh"
+    cubins = set()
+    for factor, number in ((1, 2), (1, 3), (5, 3)):
+        parents.write_text(f"#include <rafters/rows/deep.cuh>\n#define VALUE {factor} * DEEP\n")
+        deep.write_text(f"constexpr int DEEP = {number};")
+        cubins.add(program.cubin())
+    assert len(cubins) == 3
+    (library / "rafters/ptx/wgmma.cuh").write_text("// The kernel does not include this.")
+    assert program.cubin() in cubins
+    assert compilations(caplog) == 3
+
+
+def test_line_info_names_the_source_and_keeps_the_instructions(program, monkeypatch):
+    plain = program.cubin()
+    monkeypatch.setenv("RAFTERS_LINEINFO", "1")
+    annotated = program.cubin()
+    assert [b".debug_line" in cubin for cubin in (plain, annotated)] == [False, True]
+    assert program.source.parent.name.encode() in annotated
+    before, after = (re.findall(r"\*/\s+(.*;)", disassembly(x)) for x in (plain, annotated))
+    assert before == after != []
 
 
 def test_an_error_shows_the_log(program):

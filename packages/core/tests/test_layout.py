@@ -1,4 +1,4 @@
-"""`rows_along` must address exactly the elements that PyTorch does."""
+"""Merged batch axes must address exactly the elements that PyTorch does."""
 
 import itertools
 
@@ -6,13 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rafters.core.layout import rows_along
+from rafters.core.layout import TensorSpec, merge_batch_axes
 
 
-def offsets(rows, view):
-    indices = itertools.product(*map(range, rows.batch_sizes[::-1]), range(rows.width))
-    strides = (*view.batch_strides[::-1], view.column_stride)
-    return [sum(i * s for i, s in zip(index, strides, strict=True)) for index in indices]
+def rows_along(dim, *tensors):
+    return merge_batch_axes(*(TensorSpec.of("x", x).along(dim) for x in tensors))
+
+
+def offsets(x):
+    indices = itertools.product(*map(range, x.shape))
+    return [sum(i * s for i, s in zip(index, x.strides, strict=True)) for index in indices]
 
 
 @given(
@@ -23,25 +26,11 @@ def test_rows_address_the_tensor(axes, data):
     dim = data.draw(st.integers(0, len(shape) - 1))
     x = torch.arange(200).as_strided(shape, strides)
     result = torch.arange(x.numel()).view(shape)
-    rows = rows_along(dim, [x], result.dtype)
-    for view, tensor in zip(rows.views, (x, result), strict=True):
-        assert offsets(rows, view) == tensor.movedim(dim, -1).flatten().tolist()
+    for spec, tensor in zip(rows_along(dim, x, result), (x, result), strict=True):
+        assert offsets(spec) == tensor.movedim(dim, -1).flatten().tolist()
 
 
 def test_neighbouring_axes_merge():
     x = torch.empty(2, 3, 4, 5, 6)
-    assert rows_along(4, [x], x.dtype).batch_sizes == (120,)
-    assert rows_along(2, [x], x.dtype).batch_sizes == (30, 6)
-
-
-def test_alignment():
-    def aligned(x):
-        source, result = rows_along(1, [x], x.dtype).views
-        return source.aligns_with(result, 4)
-
-    x = torch.empty(3, 20)
-    assert aligned(x[:, 4:12])
-    assert aligned(torch.empty(3, 7))  # the rows are misaligned, but as the result's are
-    assert not aligned(x[:, 1:9])
-    assert not aligned(x[:, :7])
-    assert not aligned(x[:, :16:2])
+    assert rows_along(4, x)[0].batch_sizes == (120,)
+    assert rows_along(2, x)[0].batch_sizes == (30, 6)

@@ -13,7 +13,6 @@ from harness import H100
 from rafters.core import backends
 from rafters.core.backend import Backend, choose
 from rafters.core.operator import Operator
-from rafters.core.plan import TorchPlan
 from rafters.core.plan_cache import MAX_PLANS, PlanCache
 
 
@@ -31,7 +30,7 @@ planned = []
 
 def plan(problem):
     planned.append(problem)
-    return TorchPlan(lambda x: x**problem.power)
+    return lambda x: x**problem.power
 
 
 TABLE = [

@@ -1,9 +1,9 @@
 """Every kernel compiles for each GPU, and each schedule is sound. Few of these need a GPU."""
 
-import struct
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,14 +21,16 @@ from harness import (
     assert_compiles_once,
     assert_same_bits,
     few_or_all,
+    launches_of,
     rarely,
-    resource_usage,
     to_compile,
 )
+from rafters.bench.kernels import resource_usage
+from rafters.core.arguments import i32
 from rafters.core.backend import choose, refusal
-from rafters.core.compiler import Program
 from rafters.core.device import gpu_of
 from rafters.core.launch import CudaLaunch
+from rafters.core.layout import TensorSpec
 from rafters.linalg.hadamard import cuda
 from rafters.linalg.hadamard.dispatch import TABLE
 from rafters.linalg.hadamard.problem import describe
@@ -45,8 +47,7 @@ def problem_of(gpu, rows, width, dtype=BF16, group_size=None, signs=False, block
     return replace(describe(call), gpu=gpu)
 
 
-def launches(problem, backend="auto"):
-    return [step.launch for step in choose(TABLE, backend, problem).plan(problem).steps]
+launches = partial(launches_of, TABLE)
 
 
 def compile_all(gpu):
@@ -163,9 +164,10 @@ def test_neither_a_new_size_nor_a_second_process_compiles(tmp_path):
 SM80_ROUNDING = """
 #include "{folder}/codes.cuh"
 struct Tensors {{ const float* x; unsigned char* codes; }};
-extern "C" __global__ void convert(Tensors tensors, int) {{
+struct Arguments {{ int unused; }};
+extern "C" __global__ void convert(Tensors tensors, Arguments) {{
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  tensors.codes[i] = hadamard::e4m3_bits(tensors.x[i]);
+  tensors.codes[i] = e4m3_bits(tensors.x[i]);
 }}
 """
 
@@ -177,8 +179,9 @@ def test_the_float8_rounding_of_older_gpus(tmp_path):
     bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cuda") << 16
     x = torch.cat([bits - 1, bits, bits + 1]).view(F32).clamp(-448, 448)
     codes, gpu = torch.empty_like(x, dtype=FP8), gpu_of(x.device)
-    program = Program(source, "convert", gpu.arch, ())
-    CudaLaunch(gpu, program, len(x) // 256, 256, struct.pack("i", 0)).bind()((x, codes))
+    pointers = {"x": TensorSpec.of("x", x), "codes": TensorSpec.of("codes", codes)}
+    grid = {"blocks": len(x) // 256, "threads": 256, "pdl": False}
+    CudaLaunch(gpu, source, "convert", {}, pointers, i32(unused=0), **grid).bind()((x, codes))
     assert_same_bits(codes, x.to(FP8))
 
 

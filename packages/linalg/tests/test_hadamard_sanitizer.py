@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from hadamard_checks import random_signs
-from harness import each_tool, is_hopper, normal, rarely, run_sanitized
+from harness import each_tool, has, normal, rarely, run_sanitized
+from rafters.core.device import Feature
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
 
 BF16 = torch.bfloat16
@@ -61,8 +62,8 @@ def wide(backend):
     ],
 )
 def test_sanitizer_is_clean(tool, calls, backend):
-    if backend == "cuda.cluster" and not is_hopper():
-        pytest.skip("needs a Hopper GPU")
+    if backend == "cuda.cluster" and not has(Feature.CLUSTERS):
+        pytest.skip("needs thread block clusters")
     assert "launched" in run_sanitized(tool, __file__, calls, backend)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from harness import DEVICE, assert_same_bits, each, each_family
-from matmul_checks import CROWD, DATA, KERNELS, check, operands, torch_rounding
+from matmul_checks import DATA, KERNELS, OUTLIER_GROUPS, check, operands, torch_rounding
 from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.linalg import matmul
 
@@ -25,9 +25,9 @@ def check_against_cublas(a, b, backend):
 @pytest.mark.sweep
 @each(KERNELS)
 @each_data
-@pytest.mark.parametrize("depth", [256, 1024])
-def test_each_element_is_within_its_bound(backend, data, depth):
-    check(*operands(CROWD, CROWD, depth, data=data), backend)
+@pytest.mark.parametrize("k", [256, 1024])
+def test_each_element_is_within_its_bound(backend, data, k):
+    check(*operands(OUTLIER_GROUPS, OUTLIER_GROUPS, k, data=data), backend)
 
 
 @each(["auto", *KERNELS])
@@ -35,8 +35,8 @@ def test_each_element_is_within_its_bound(backend, data, depth):
 @each_data
 def test_no_less_accurate_than_cublas(backend, data):
     for side in (16, 256, 1024):
-        for depth in (256, 500, 1024, 4096, 65_536 if side < 1024 else 8200):
-            check_against_cublas(*operands(side, side, depth, data=data), backend)
+        for k in (256, 500, 1024, 4096, 65_536 if side < 1024 else 8200):
+            check_against_cublas(*operands(side, side, k, data=data), backend)
 
 
 @each(KERNELS)
@@ -54,13 +54,13 @@ def test_cublas_is_never_luckier_on_the_few_elements_that_count(backend):
 def test_large_results_are_too(backend, data):
     """At each depth from which they are summed with less care, and at the greatest."""
     for shape in ((2900, 2900), (256, 32_768)):
-        for depth in (512, 1024, 1536, 2048, 4096, 16_384):
-            check_against_cublas(*operands(*shape, depth, data=data), backend)
+        for k in (512, 1024, 1536, 2048, 4096, 16_384):
+            check_against_cublas(*operands(*shape, k, data=data), backend)
     check_against_cublas(*operands(1024, 1024, 65_536, data=data), backend)
 
 
 @each(KERNELS)
-@pytest.mark.parametrize("side", [16, CROWD])
+@pytest.mark.parametrize("side", [16, OUTLIER_GROUPS])
 def test_a_sum_of_positive_terms_does_not_sag(backend, side):
     a, b = operands(side, side, 4096, data="uniform")
     exact = a.double() @ b.double()

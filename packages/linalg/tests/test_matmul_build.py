@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,36 +15,35 @@ from harness import (
     H100,
     assert_all_compile,
     assert_compiles_once,
-    disassembly,
     few_or_all,
+    launches_of,
     rarely,
-    resource_usage,
     to_compile,
     unset_uniform_registers,
 )
 from matmul_checks import MODES
+from rafters.bench.kernels import disassembly, resource_usage
 from rafters.core.backend import choose, refusal
 from rafters.core.triton_launch import TritonLaunch
-from rafters.linalg.matmul.cuda.tuning import tile_for
+from rafters.linalg.matmul.cuda.tiling import tile_for
 from rafters.linalg.matmul.dispatch import TABLE
 from rafters.linalg.matmul.problem import describe
 
 HOPPER_ONLY = ["cuda.wgmma", "cuda.double"]
 
 
-def problem_of(gpu, rows, columns, depth, mode="float32", transposed="", batch=()):
+def problem_of(gpu, rows, columns, k, mode="float32", transposed="", batch=()):
     dtype, precision = MODES[mode]
     a, b = (
         torch.empty(*batch, *shape[::-1], dtype=dtype, device="meta").mT
         if name in transposed
         else torch.empty(*batch, *shape, dtype=dtype, device="meta")
-        for name, shape in (("a", (rows, depth)), ("b", (depth, columns)))
+        for name, shape in (("a", (rows, k)), ("b", (k, columns)))
     )
     return replace(describe(a, b, None, precision), gpu=gpu)
 
 
-def launches(problem, backend):
-    return [step.launch for step in choose(TABLE, backend, problem).plan(problem).steps]
+launches = partial(launches_of, TABLE)
 
 
 def compile_all(gpu):
@@ -139,7 +139,7 @@ def test_any_product_gets_launches_that_fit(gpu, shape, mode, transposed, batch)
         if "STAGES" in chosen:
             assert launch.blocks <= gpu.sm_count
             assert chosen["STAGES"] >= 4
-            assert chosen["COLUMNS"] // launch.cluster >= 64
+            assert chosen["TILE_N"] // launch.cluster >= 64
 
 
 FIRST_CALL = """

@@ -23,7 +23,7 @@ BAD_VALUES = [
     (lambda a, b: matmul(a, b, backend="cublas"), "is unknown"),
     (lambda a, b: matmul(a.double(), b.double(), backend="triton"), "not torch.float64"),
     (lambda a, b: matmul(a.half(), b.half(), backend="triton.double"), "not torch.float16"),
-    (lambda a, b: matmul(a, b, backend="triton.mma"), "from a depth of 256, not 6"),
+    (lambda a, b: matmul(a, b, backend="triton.mma"), "from K = 256, not 6"),
 ]
 BAD_TYPES = [
     (lambda a, b: matmul([[1.0]], b), "a must be a torch.Tensor"),
@@ -64,5 +64,5 @@ def test_overlap_is_checked_on_every_call(backend):
 @each(["cuda.wgmma"])
 def test_a_size_beyond_the_copy_engine_is_refused(backend):
     a = torch.ones(1, device=DEVICE, dtype=torch.bfloat16).expand(2**30)
-    with pytest.raises(ValueError, match="up to 1073740800 rows, columns, tiles and depth"):
+    with pytest.raises(ValueError, match="M, N, K and a count of tiles of up to 1073740800"):
         matmul(a, a, backend=backend)

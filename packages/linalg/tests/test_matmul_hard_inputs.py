@@ -7,9 +7,9 @@ import torch
 
 from harness import DEVICE, assert_same_bits, each, normal
 from matmul_checks import (
-    CROWD,
     KERNELS,
     MODES,
+    OUTLIER_GROUPS,
     assert_near,
     check,
     each_kernel_and_mode,
@@ -48,7 +48,7 @@ def test_known_products(backend):
     for name, (row, column, expected) in CASES.items():
         a, b = padded([row], [[value] for value in column])
         results = [matmul(a, b, backend=backend), matmul(b.T, a.T, backend=backend)]
-        results.append(matmul(a.repeat(CROWD, 1), b, backend=backend)[-1])
+        results.append(matmul(a.repeat(OUTLIER_GROUPS, 1), b, backend=backend)[-1])
         if backend == "auto":
             results.append(matmul(a[:, : len(row)], b[: len(row)]))
         assert [str(x.item()) for x in results] == [str(float(expected))] * len(results), name
@@ -73,9 +73,9 @@ def test_nan_and_infinity_stay_in_their_lines(backend, mode):
 class TestHalvesOnTheCpu:
     """Where the CPU has AMX, PyTorch's own bfloat16 product fails these."""
 
-    @pytest.mark.parametrize("depth", [33, 264])
-    def test_a_nan_stays_in_its_row(self, depth, dtype, switches):
-        a, b, grad = (torch.randn(2, depth, depth).to(dtype) for _ in range(3))
+    @pytest.mark.parametrize("k", [33, 264])
+    def test_a_nan_stays_in_its_row(self, k, dtype, switches):
+        a, b, grad = (torch.randn(2, k, k).to(dtype) for _ in range(3))
         a[0, 3, 0], a[1, 9, 1], grad[0, 3, 0] = INF, NAN, NAN
         with switches():
             into = matmul(a, b, out=torch.empty_like(a))

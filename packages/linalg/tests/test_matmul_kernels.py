@@ -5,7 +5,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, assert_same_bits, each, each_family, few_or_all, normal, peak_of
+from harness import (
+    DEVICE,
+    H100,
+    assert_same_bits,
+    each,
+    each_family,
+    few_or_all,
+    normal,
+    peak_of,
+    run_launches,
+)
 from matmul_checks import (
     KERNELS,
     MODES,
@@ -14,8 +24,9 @@ from matmul_checks import (
     each_kernel_and_mode,
     operands,
 )
+from rafters.core.tuning import tuning
 from rafters.linalg import matmul
-from rafters.linalg.matmul.cuda import double, tuning, wgmma
+from rafters.linalg.matmul.cuda import double, tiling, wgmma
 from rafters.linalg.matmul.problem import describe
 
 ON_GPU = DEVICE == "cuda"
@@ -34,9 +45,9 @@ def test_sizes(backend, mode):
 @pytest.mark.sweep
 @each_family
 @each_mode
-@pytest.mark.parametrize("depth", [1, 7, 255])
-def test_short_sums(backend, mode, depth):
-    check(*operands(40, 24, depth, mode), backend, mode)
+@pytest.mark.parametrize("k", [1, 7, 255])
+def test_short_sums(backend, mode, k):
+    check(*operands(40, 24, k, mode), backend, mode)
 
 
 LAYOUTS = {
@@ -116,14 +127,14 @@ def views(draw, shape):
 @st.composite
 def products(draw):
     batch = draw(st.lists(st.integers(1, 3), max_size=3))
-    rows, columns, depth = (draw(st.sampled_from([1, 2, 4])) for _ in range(3))
+    rows, columns, k = (draw(st.sampled_from([1, 2, 4])) for _ in range(3))
 
     def operand(*plane):
         own = [draw(st.sampled_from([1, size])) for size in batch]
         own = own[draw(st.integers(0, len(own))) :]
-        return draw(views([depth] if draw(st.integers(0, 5)) == 0 else [*own, *plane]))
+        return draw(views([k] if draw(st.integers(0, 5)) == 0 else [*own, *plane]))
 
-    return operand(rows, depth), operand(depth, columns)
+    return operand(rows, k), operand(k, columns)
 
 
 @settings(max_examples=few_or_all(100, 300))
@@ -134,9 +145,7 @@ def test_any_strides_are_described(pair):
     out = torch.full_like(a @ b, torch.nan, memory_format=torch.contiguous_format)
     problem = describe(a, b, out, "fp32")
     seen_a, seen_b, seen_out = (
-        tensor.as_strided(
-            (*problem.batch_sizes, x.lines, x.length), (*x.batch_strides, *x.strides[:2])
-        )
+        tensor.as_strided((*problem.out.shape[:-2], *x.shape[-2:]), x.strides)
         for tensor, x in ((a, problem.a), (b, problem.b), (out, problem.out))
     )
     seen_out.copy_(seen_a @ seen_b.mT)
@@ -160,23 +169,26 @@ def test_every_tile(backend, mode, shape, monkeypatch):
     """Ragged, and with more tiles than blocks."""
     (a, b), precision = operands(*shape, mode), MODES[mode][1]
     problem = describe(a, b, None, precision)
-    for tile in tuning.tiles_for(problem):
-        monkeypatch.setattr(tuning, "tile_for", lambda _, tile=tile: tile)
-        assert_near(wgmma.plan(problem).bind()(a, b), a, b, precision)
+    for tile in tiling.tiles_for(problem):
+        monkeypatch.setattr(tiling, "tile_for", lambda _, tile=tile: tile)
+        assert_near(run_launches(problem, wgmma.launches(problem), a, b), a, b, precision)
 
 
 @pytest.mark.sweep
 @each(["cuda.double"])
 @pytest.mark.parametrize("layout", ["padded", "transposed", "misaligned", "stepped"])
 @pytest.mark.parametrize(
-    "panel", [None, *double.PANELS], ids=lambda panel: str(panel and panel[:2])
+    "panel",
+    [None, *(double.Panel(*row) for row in tuning(H100, "matmul").fp64_panels)],
+    ids=lambda panel: str(panel and panel[:2]),
 )
 def test_every_panel(backend, layout, panel, monkeypatch):
     monkeypatch.setattr(double, "panel_for", lambda _: panel)
-    for rows, columns, depth in [(300, 200, 264), (129, 67, 33), (3, 5, 16), (260, 136, 2)]:
-        a, b = normal(2, 1, rows, depth), normal(3, depth, columns)
+    for rows, columns, k in [(300, 200, 264), (129, 67, 33), (3, 5, 16), (260, 136, 2)]:
+        a, b = normal(2, 1, rows, k), normal(3, k, columns)
         a, b, out = (LAYOUTS[layout](x) for x in (a, b, (a @ b) * torch.nan))
-        double.plan(describe(a, b, out, "fp32")).bind()(a, b, out)
+        problem = describe(a, b, out, "fp32")
+        run_launches(problem, double.launches(problem), a, b, out)
         assert_near(out, a, b)
 
 

@@ -116,8 +116,8 @@ class Model(torch.nn.Module):
         return matmul(x, weight), state + 1
 
 
-def model_inputs(batch, rows, depth, columns):
-    x, weight = normal(batch, rows, depth), normal(depth, columns)
+def model_inputs(batch, rows, k, columns):
+    x, weight = normal(batch, rows, k), normal(k, columns)
     return x.requires_grad_(), weight.requires_grad_(), normal(batch, rows, columns)
 
 

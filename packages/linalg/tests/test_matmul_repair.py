@@ -43,7 +43,7 @@ def test_usual_data_is_not_summed_twice(backend, data):
 @pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
 @each([*SPLITTING, "cuda.tiled"])
 @pytest.mark.parametrize("size", [2.0**-60, 1, 2.0**50])
-def test_leaders_are_rounded_once(backend, size):
+def test_outliers_are_rounded_once(backend, size):
     """Its sum nearly cancels, so that its error would be large against the whole result."""
     for row, column in [(0, 0), (SIDE - 1, SIDE - 1), (33, 64), (65, 7)]:
         a, b = operands(SIDE, SIDE, 256)
@@ -55,7 +55,7 @@ def test_leaders_are_rounded_once(backend, size):
 
 
 @each_splitting
-def test_a_batch_has_one_crowd_of_real_elements(backend):
+def test_a_batch_has_one_outlier_threshold_from_real_elements(backend):
     """The largest rows and the largest columns are in different matrices, and meet nowhere."""
     a, b = normal(3, 40, 256), normal(3, 256, 40)
     a[0], b[1] = a[0] * 100, b[1] * 100
@@ -66,7 +66,7 @@ def test_a_batch_has_one_crowd_of_real_elements(backend):
 
 
 @each_splitting
-def test_a_small_result_is_all_leaders(backend):
+def test_a_small_result_is_all_outliers(backend):
     assert rounded_once(*operands(5, 7, 256), backend).all()
 
 

@@ -11,7 +11,7 @@ from rafters.linalg import matmul
 
 
 def ragged(backend, mode):
-    """Aligned, then transposed and misaligned, then with NaNs and leaders to repair."""
+    """Aligned, then transposed and misaligned, then with NaNs and outliers to repair."""
     precision = MODES[mode][1]
     matmul(*operands(136, 72, 1160, mode), precision=precision, backend=backend)
     a, b = operands(67, 35, 259, mode, "scaled")

@@ -16,9 +16,9 @@ from harness import (
     assert_compiles_once,
     few_or_all,
     rarely,
-    resource_usage,
     to_compile,
 )
+from rafters.bench.kernels import resource_usage
 from rafters.core.backend import choose, refusal
 from rafters.selection.dispatch import TABLE
 from rafters.selection.problem import describe_indices, describe_topk
@@ -46,7 +46,7 @@ def compile_all(gpu):
     problems = to_compile(problems, gpu)
     for row in TABLE[:-1]:
         served = [problem for problem in problems if not refusal(row, problem)]
-        cubins = [step.launch.cubin() for problem in served for step in row.plan(problem).steps]
+        cubins = [x.cubin() for problem in served for x in row.plan(problem).launches]
         if served == problems and all(resource_usage(cubin)["REG"] for cubin in cubins):
             print(row.name)
 
@@ -72,7 +72,7 @@ def test_every_kernel_compiles(gpu, absent):
 def test_the_choice_of_auto_spills_no_register(problem, name):
     row = choose(TABLE, "auto", problem)
     assert row.name == name
-    assert resource_usage(row.plan(problem).steps[0].launch.cubin())["STACK"] == 0
+    assert resource_usage(row.plan(problem).launches[0].cubin())["STACK"] == 0
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def up_to(power):
 )
 def test_any_k_to_4096_gets_a_cuda_launch_that_fits(gpu, shape, k, dtype, sort):
     problem = indices(gpu, shape, k, dtype, sort)
-    launch = choose(TABLE, "cuda", problem).plan(problem).steps[0].launch
+    launch = choose(TABLE, "cuda", problem).plan(problem).launches[0]
     chosen = dict(launch.program.settings)
     assert launch.threads <= 1024
     assert launch.threads * chosen.get("REGISTERS", 64) <= 65_536

@@ -13,9 +13,9 @@ from harness import (
     assert_compiles_once,
     few_or_all,
     rarely,
-    resource_usage,
     to_compile,
 )
+from rafters.bench.kernels import resource_usage
 from rafters.core.backend import choose, refusal
 from rafters.softmax import dispatch
 from rafters.softmax.problem import describe
@@ -48,6 +48,18 @@ def compile_all(gpu):
 @pytest.mark.parametrize(("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.cluster"])])
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, dispatch.FORWARD + dispatch.BACKWARD, absent)
+
+
+def test_an_input_is_vectorized_where_it_aligns_with_the_output():
+    def aligned(x):
+        return describe((x,), 1, 1.0, x.dtype, log=False).vectorized(4)[0]
+
+    x = torch.empty(3, 20)
+    assert aligned(x[:, 4:12])
+    assert aligned(torch.empty(3, 7))  # the rows are misaligned, but as the result's are
+    assert not aligned(x[:, 1:9])
+    assert not aligned(x[:, :7])
+    assert not aligned(x[:, :16:2])
 
 
 CHOICES = [

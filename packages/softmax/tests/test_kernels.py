@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import DEVICE, DTYPES, few_or_all, on_backend, poison_next
+from harness import DEVICE, DTYPES, few_or_all, on_backend, poison_next, run_launches
 from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX
 from softmax_checks import BACKWARD, FORWARD, check_backward, check_forward, served
@@ -120,7 +120,7 @@ def test_grid_blocks_that_stop_waiting_get_the_same_bits(dtype):
     _, problem = SOFTMAX.select((x,), (1, 1.0, dtype), "cuda.grid")
     expected = check_forward("cuda.grid", x)
     poison_next(x)
-    assert torch.equal(grid.plan(problem, patience=0).bind()(x), expected)
+    assert torch.equal(run_launches(problem, grid.launches(problem, max_polls=0), x), expected)
 
 
 @pytest.mark.sweep(by=("backend", "check"), most=3)

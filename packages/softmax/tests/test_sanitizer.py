@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import run_sanitized
+from harness import run_launches, run_sanitized
 from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX, SOFTMAX_BACKWARD
 
@@ -21,7 +21,8 @@ def launch_all():
                     operator.call(inputs, (1, 1.0, dtype), name)
                     print(name)
     x = torch.randn(3, 70_001).cuda()
-    grid.plan(SOFTMAX.select((x,), (1, 1.0, x.dtype), "cuda.grid")[1], patience=0).bind()(x)
+    _, problem = SOFTMAX.select((x,), (1, 1.0, x.dtype), "cuda.grid")
+    run_launches(problem, grid.launches(problem, max_polls=0), x)
     torch.cuda.synchronize()
 
 

@@ -68,7 +68,7 @@ def check_heads_first(name: str, x: Any, rank: int, call: str) -> None:
 
 
 def check_forward(rank: int, *arguments: Any) -> Options:
-    q, k, v, rpb, mask, more_k, more_v, *window, scale, heads_first = arguments
+    q, k, v, rpb, mask, extra_k, extra_v, *window, scale, heads_first = arguments
     _check_tokens(rank, q, k, v)
     size, stride, dilation, causal = checked_window(rank, *window)
     check_fit(q.shape[1:-2], size, dilation)
@@ -76,7 +76,7 @@ def check_forward(rank: int, *arguments: Any) -> Options:
     if mask is not None:
         check_tensor("key_mask", mask, (torch.bool,))
         check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
-    _check_additional(k, v, more_k, more_v)
+    _check_additional(k, v, extra_k, extra_v)
     scale = None if scale is None else checked_finite("scale", scale)
     return size, stride, dilation, causal, scale, heads_first
 
@@ -118,16 +118,16 @@ def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
         )
 
 
-def _check_additional(k: Any, v: Any, more_k: Any, more_v: Any) -> None:
-    if (more_k is None) != (more_v is None):
-        absent = "additional_keys" if more_k is None else "additional_values"
+def _check_additional(k: Any, v: Any, extra_k: Any, extra_v: Any) -> None:
+    if (extra_k is None) != (extra_v is None):
+        absent = "additional_keys" if extra_k is None else "additional_values"
         raise ValueError(f"{absent} is None; give both additional_keys and additional_values")
-    if more_k is None:
+    if extra_k is None:
         return
-    for name, x, like in (("additional_keys", more_k, k), ("additional_values", more_v, v)):
+    for name, x, like in (("additional_keys", extra_k, k), ("additional_values", extra_v, v)):
         check_tensor(name, x)
         check_same_dtype(name, x, k.dtype)
-        count = more_k.shape[1] if more_k.ndim > 1 else 1
+        count = extra_k.shape[1] if extra_k.ndim > 1 else 1
         shape = (k.shape[0], count, *like.shape[-2:])
         check_like(name, x, shape, "[batch, tokens, key heads, dim]", k)
 

@@ -1,45 +1,37 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from rafters.attention import reference
-from rafters.attention.cuda import limits as strip_limits
-from rafters.attention.cuda import plans as strip
-from rafters.attention.hopper import limits as hopper_limits
-from rafters.attention.hopper import plans as hopper
+from rafters.attention.cuda.sm90 import launch as sm90
+from rafters.attention.cuda.sm90 import limits as sm90_limits
+from rafters.attention.cuda.strip import launch as strip
+from rafters.attention.cuda.strip import limits as strip_limits
 from rafters.attention.problem import Problem
 from rafters.attention.triton import tiling
-from rafters.core.backend import Backend, imported_on_use, kernel_row, refusal
-from rafters.core.plan import Plan, TorchPlan
-
-_Launcher = Callable[[Problem], Plan]
+from rafters.core.backend import TORCH, imported_on_use, kernel_row, refusal
 
 
-def _table(
-    definition: Callable[..., Any], in_strips: _Launcher, on_hopper: _Launcher | None
-) -> tuple[Backend[Problem], ...]:
-    def in_torch(problem: Problem) -> Plan:
-        return TorchPlan(lambda *tensors: definition(*tensors, *problem.options))
-
-    row = partial(kernel_row, in_torch)
-    in_triton: _Launcher = imported_on_use("rafters.attention.triton.plans", definition.__name__)
-    triton = row("triton.halo", in_triton, tiling.refusal)
-    # Its backward is Triton's, and "auto" reports it by that name.
-    wgmma = row(
-        "cuda.wgmma",
-        on_hopper or in_triton,
-        hopper_limits.refusal,
-        partial(refusal, triton),
-        preferred=hopper_limits.is_preferred,
-    )
-    return (
-        row("cuda.strip", in_strips, strip_limits.refusal, preferred=strip_limits.is_preferred),
-        *((wgmma, triton) if on_hopper else (triton, wgmma)),
-        Backend("torch", in_torch),
-    )
+def _prefers_strip(problem: Problem) -> bool:
+    """The same for a forward and its backward, which then round their logits alike."""
+    yields_sooner = len(problem.windows) != 2 and sm90_limits.refusal(problem) is None
+    return strip_limits.is_preferred(problem, yields_sooner)
 
 
-FORWARD = _table(reference.forward, strip.forward, hopper.forward)
-BACKWARD = _table(reference.backward, strip.backward, None)
+_in_triton = partial(imported_on_use, "rafters.attention.triton.launch")
+_strip = partial(kernel_row, "cuda.strip", preferred=_prefers_strip)
+_wgmma = partial(kernel_row, "cuda.wgmma", preferred=sm90_limits.is_preferred)
+_TRITON_BACKWARD = kernel_row("triton.halo", _in_triton("backward"), tiling.refusal)
+_WGMMA_REFUSALS = sm90_limits.refusal, partial(refusal, _TRITON_BACKWARD)
+
+FORWARD = (
+    _strip(strip.forward, strip_limits.refusal),
+    _wgmma(sm90.forward, *_WGMMA_REFUSALS),
+    kernel_row("triton.halo", _in_triton("forward"), tiling.refusal),
+    TORCH,
+)
+BACKWARD = (
+    _strip(strip.backward, strip_limits.refusal),
+    _TRITON_BACKWARD,
+    _wgmma(_in_triton("backward"), *_WGMMA_REFUSALS),  # "auto" reports it by Triton's name
+    TORCH,
+)

@@ -22,16 +22,16 @@ def merge_attentions(
     _check(outputs, lse_tensors)
     dtype = torch.promote_types(outputs[0].dtype, torch.float32)
     lses = torch.stack([lse.to(dtype) for lse in lse_tensors])[..., None]
-    top = lses.detach().amax(0)
-    has_keys = top != -inf
-    weights = (lses - top.where(has_keys, 0)).where(lses != -inf, -inf).exp()
-    total = weights.sum(0).where(has_keys, 1)
+    row_max = lses.detach().amax(0)
+    has_keys = row_max != -inf
+    weights = (lses - row_max.where(has_keys, 0)).where(lses != -inf, -inf).exp()
+    row_sum = weights.sum(0).where(has_keys, 1)
 
     first, *rest = (
-        (weight / total) * output.where(lse != -inf, 0)
+        (weight / row_sum) * output.where(lse != -inf, 0)
         for output, lse, weight in zip(outputs, lses, weights, strict=True)
     )
-    return sum(rest, first).to(outputs[0].dtype), (top + total.log())[..., 0]
+    return sum(rest, first).to(outputs[0].dtype), (row_max + row_sum.log())[..., 0]
 
 
 def _check(outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor]) -> None:

@@ -124,7 +124,7 @@ def hashable(window: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple(x) if isinstance(x, list) else x for x in window])
 
 
-def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *more: Any) -> tuple[Any, ...]:
+def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *extra: Any) -> tuple[Any, ...]:
     """Under autocast, casts the tokens down. The bias keeps its precision."""
-    tokens = cast_down(q, k, v, *more)
+    tokens = cast_down(q, k, v, *extra)
     return (*tokens[:3], rpb, mask, *tokens[3:])

@@ -1,80 +1,36 @@
 """What a kernel's launcher knows about a call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from rafters.attention.window import Window
-from rafters.core.device import Gpu, gpu_of
-from rafters.core.layout import contiguous_strides
+from rafters.core.backend import BaseProblem
+from rafters.core.device import gpu_of
+from rafters.core.layout import TensorSpec, contiguous_strides
 
-FORWARD_INPUTS = ("q", "k", "v", "rpb", "mask", "more_k", "more_v")
+FORWARD_INPUTS = ("q", "k", "v", "rpb", "mask", "extra_k", "extra_v")
 BACKWARD_INPUTS = (*FORWARD_INPUTS, "out", "lse", "grad", "grad_lse")
 
 
 @dataclass(frozen=True)
-class Operand:
-    """A tensor without its data."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    aligned: bool = True  # to 16 bytes
-
-    @classmethod
-    def of(cls, x: torch.Tensor) -> Self:
-        return cls(x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0)
-
-    @property
-    def steps(self) -> tuple[int, ...]:
-        """The strides, with 0 for an axis that is never stepped along."""
-        return tuple(s * (size > 1) for size, s in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def has_packed_rows(self) -> bool:
-        """Whether the last axis is dense, and it and all other steps are multiples of 16 bytes."""
-        *outer, channel = self.steps
-        sizes = (self.shape[-1], *outer)
-        return channel == 1 and not any(size * self.dtype.itemsize % 16 for size in sizes)
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether every 16 bytes of a row can be read in one access."""
-        return self.aligned and self.has_packed_rows
-
-
-@dataclass(frozen=True)
-class Problem:
-    operands: Mapping[str, Operand | None]
-    """By the names in `FORWARD_INPUTS` or `BACKWARD_INPUTS`."""
-    options: tuple[Any, ...]
-    """As the operator's schema lists them."""
+class Problem(BaseProblem):
+    operands: Mapping[str, TensorSpec | None]  # the inputs, by name
+    outputs: Mapping[str, TensorSpec]  # the results, by name, as the kernels see them
     windows: tuple[Window, ...]
     scale: float
-    device: torch.device
-    gpu: Gpu | None
 
-    def __getitem__(self, name: str) -> Operand:
+    def __getitem__(self, name: str) -> TensorSpec:
         """One that is there."""
         if (operand := self.operands[name]) is None:
             raise KeyError(name)
         return operand
 
     @property
-    def dtypes(self) -> list[torch.dtype]:
-        return [x.dtype for x in self.operands.values() if x and x.dtype != torch.bool]
-
-    @property
-    def heads_first(self) -> Any:
-        """The order in memory of the output, or of each of the gradients of q, k and v."""
-        return self.options[5]
-
-    @property
-    def needs_drpb(self) -> bool:
-        return bool(self.options[6])
+    def tensors(self) -> dict[str, TensorSpec | None]:
+        return {**self.operands, **self.outputs}
 
     @property
     def batches(self) -> int:
@@ -89,6 +45,10 @@ class Problem:
         return self["k"].shape[-2]
 
     @property
+    def gqa_group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
     def dim(self) -> int:
         return self["k"].shape[-1]
 
@@ -97,13 +57,8 @@ class Problem:
         return self["v"].shape[-1]
 
     @property
-    def additional(self) -> int:
-        """How many additional keys there are."""
-        return keys.shape[1] if (keys := self.operands["more_k"]) else 0
-
-    @property
-    def empty(self) -> bool:
-        return prod(self["q"].shape) == 0
+    def extra_keys(self) -> int:
+        return keys.shape[1] if (keys := self.operands["extra_k"]) else 0
 
 
 def windows_of(grid: Sequence[int], *options: Sequence[Any]) -> tuple[Window, ...]:
@@ -123,17 +78,48 @@ def scale_of(query: torch.Tensor, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
-def describe(names: Sequence[str], *arguments: Any) -> Problem:
-    """From the checked arguments of the forward or the backward."""
-    operands = {
-        name: x if x is None else Operand.of(x) for name, x in zip(names, arguments, strict=False)
+def dense(name: str, dtype: torch.dtype, shape: Sequence[int], heads_first: bool) -> TensorSpec:
+    return TensorSpec(name, dtype, tuple(shape), dense_strides(shape, heads_first))
+
+
+def gradients_of(*inputs: TensorSpec | None) -> list[TensorSpec]:
+    return [TensorSpec.contiguous(f"d{x.name}", x.dtype, x.shape) for x in inputs if x]
+
+
+def specs_of(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Any]:
+    return {
+        name: x if x is None else TensorSpec.of(name, x)
+        for name, x in zip(names, arguments, strict=False)
     }
-    query, options = arguments[0], arguments[len(names) :]
-    return Problem(
-        operands=operands,
-        options=options,
-        windows=windows_of(query.shape[1:-2], *options[:4]),
-        scale=scale_of(query, options[4]),
-        device=query.device,
-        gpu=gpu_of(query.device),
-    )
+
+
+def base_fields(
+    names: Sequence[str], function: Callable[..., Any], *arguments: Any
+) -> dict[str, Any]:
+    """Those of `BaseProblem`, but for the results."""
+    tensors = [x for x in arguments[: len(names)] if x is not None]
+    options = arguments[len(names) :]
+    return {
+        "device": tensors[0].device,
+        "gpu": gpu_of(tensors[0].device),
+        "inputs": names,
+        "dtypes": [x.dtype for x in tensors if x.dtype != torch.bool],
+        "reference": lambda *tensors: function(*tensors, *options),
+    }
+
+
+def describe(names: Sequence[str], reference: Callable[..., Any], *arguments: Any) -> Problem:
+    """From the checked arguments of the forward or the backward."""
+    x, query, options = specs_of(names, arguments), arguments[0], arguments[len(names) :]
+    if "grad" in x:
+        results = [
+            dense(f"d{n}", x[n].dtype, x[n].shape, h)
+            for n, h in zip("qkv", options[5], strict=True)
+        ]
+        results += gradients_of(x["rpb"] if options[6] else None, x["extra_k"], x["extra_v"])
+    else:
+        out = dense("out", query.dtype, (*query.shape[:-1], x["v"].shape[-1]), options[5])
+        results = [out, TensorSpec.contiguous("lse", torch.float32, query.shape[:-1])]
+    windows, scale = windows_of(query.shape[1:-2], *options[:4]), scale_of(query, options[4])
+    outputs, fields = {x.name: x for x in results}, base_fields(names, reference, *arguments)
+    return Problem(x, outputs, windows, scale, results=results, empty=query.numel() == 0, **fields)

@@ -25,7 +25,7 @@ class _Box:
     def __init__(
         self, images: slice, spans: boxes.Box, tensors: Sequence[Any], scale: float
     ) -> None:
-        q, k, v, rpb, mask, more_k, more_v = tensors
+        q, k, v, rpb, mask, extra_k, extra_v = tensors
         self._key_heads, self._dtype = k.shape[-2], arithmetic(q)
         self.queries, self.keys = ((images, *own) for own in boxes.tokens(spans))
         self.images = images
@@ -43,16 +43,16 @@ class _Box:
             table = rpb.flatten(1).unflatten(0, (self._key_heads, -1)).to(self._dtype)
             logits = logits + table[..., self.entries]
         logits = logits.where(seen, -inf)
-        if more_k is not None:
-            more_k, more_v = more_k[images].to(self._dtype), more_v[images].to(self._dtype)
-            logits = torch.cat([logits, einsum("bigrd,bjgd->bgrij", self.q, more_k) * scale], -1)
-            self.k, self.v = torch.cat([self.k, more_k], 1), torch.cat([self.v, more_v], 1)
+        if extra_k is not None:
+            extra_k, extra_v = extra_k[images].to(self._dtype), extra_v[images].to(self._dtype)
+            logits = torch.cat([logits, einsum("bigrd,bjgd->bgrij", self.q, extra_k) * scale], -1)
+            self.k, self.v = torch.cat([self.k, extra_k], 1), torch.cat([self.v, extra_v], 1)
 
-        top = logits.detach().amax(-1, keepdim=True)
-        self.has_keys = top != -inf
-        weights = (logits - top.where(self.has_keys, 0)).exp()
-        total = weights.sum(-1, keepdim=True).where(self.has_keys, 1)
-        self.weights, self.lse = weights / total, top + total.log()
+        row_max = logits.detach().amax(-1, keepdim=True)
+        self.has_keys = row_max != -inf
+        weights = (logits - row_max.where(self.has_keys, 0)).exp()
+        row_sum = weights.sum(-1, keepdim=True).where(self.has_keys, 1)
+        self.weights, self.lse = weights / row_sum, row_max + row_sum.log()
 
     def rows(self, x: Tensor) -> Tensor:
         """Its queries' part of `[B, *grid, H, D]`, as b, i, g, r, d."""
@@ -68,11 +68,11 @@ def _boxes(tensors: Sequence[Any], options: Sequence[PerAxis], scale: float) -> 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None, mask: Tensor | None,
-    more_k: Tensor | None, more_v: Tensor | None,
+    extra_k: Tensor | None, extra_v: Tensor | None,
     size: PerAxis, stride: PerAxis, dilation: PerAxis, causal: PerAxis,
     scale: float | None, heads_first: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    tensors, scale = (q, k, v, rpb, mask, more_k, more_v), scale_of(q, scale)
+    tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
     out, lse = empty_results(batched_like_all(tensors), v, heads_first)
     with without_autocast(q):
         for box in _boxes(tensors, (size, stride, dilation, causal), scale):
@@ -83,20 +83,20 @@ def forward(
 
 def backward(
     q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None, mask: Tensor | None,
-    more_k: Tensor | None, more_v: Tensor | None,
+    extra_k: Tensor | None, extra_v: Tensor | None,
     out: Tensor, lse: Tensor, grad: Tensor, grad_lse: Tensor | None,
     size: PerAxis, stride: PerAxis, dilation: PerAxis, causal: PerAxis,
     scale: float | None, heads_first: Sequence[bool], needs_drpb: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of q, k and v, then of `rpb` and the additional tokens where there are any."""
-    tensors, scale = (q, k, v, rpb, mask, more_k, more_v), scale_of(q, scale)
+    tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
     like, dtype = batched_like_all((*tensors, grad, grad_lse)), arithmetic(q)
     dq, dk, dv = (
         _new(like, x.shape, first, kind).zero_()
         for x, first, kind in zip((q, k, v), heads_first, (q.dtype, dtype, dtype), strict=True)
     )
-    shared = [x for x in (rpb if needs_drpb else None, more_k, more_v) if x is not None]
-    sums = [like.new_zeros(x.shape, dtype=dtype) for x in shared]
+    summed = [x for x in (rpb if needs_drpb else None, extra_k, extra_v) if x is not None]
+    sums = [like.new_zeros(x.shape, dtype=dtype) for x in summed]
 
     with without_autocast(q):
         for box in _boxes(tensors, (size, stride, dilation, causal), scale):
@@ -110,18 +110,18 @@ def backward(
             put(dq, box.queries, einsum("bgrij,bjgd->bigrd", dlogits, box.k) * scale)
             dkeys = einsum("bgrij,bigrd->bjgd", dlogits, box.q) * scale
             dvalues = einsum("bgrij,bigrd->bjgd", box.weights, grads)
-            for total, part in ((dk[box.keys], dkeys), (dv[box.keys], dvalues)):
-                total += part[:, :near].reshape(total.shape)
+            for acc, part in ((dk[box.keys], dkeys), (dv[box.keys], dvalues)):
+                acc += part[:, :near].reshape(acc.shape)
             if needs_drpb:
                 sums[0] = add_by_entry(sums[0], box.entries, dlogits[..., :near].sum(0))
-            if more_k is not None:
-                for total, part in zip(sums[-2:], (dkeys, dvalues), strict=True):
-                    total[box.images].add_(part[:, near:])
+            if extra_k is not None:
+                for acc, part in zip(sums[-2:], (dkeys, dvalues), strict=True):
+                    acc[box.images].add_(part[:, near:])
 
     if mask is not None:  # even beside a NaN
-        for total in (dk, dv):
-            total.masked_fill_(~mask[..., None, None], 0)
-    rest = [total.to(x.dtype).contiguous() for total, x in zip(sums, shared, strict=True)]
+        for acc in (dk, dv):
+            acc.masked_fill_(~mask[..., None, None], 0)
+    rest = [acc.to(x.dtype).contiguous() for acc, x in zip(sums, summed, strict=True)]
     return (dq, dk.to(k.dtype), dv.to(v.dtype), *rest)
 
 

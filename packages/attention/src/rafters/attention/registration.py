@@ -24,20 +24,22 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, 
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    q, k, v, rpb, _, more_k, more_v, *_, heads_first, needs_drpb = arguments
+    q, k, v, rpb, _, extra_k, extra_v, *_, heads_first, needs_drpb = arguments
     return [
         x.new_empty_strided(x.shape, dense_strides(x.shape, first))
         for x, first in zip((q, k, v), heads_first, strict=True)
     ] + [
-        x.new_empty(x.shape) for x in (rpb if needs_drpb else None, more_k, more_v) if x is not None
+        x.new_empty(x.shape)
+        for x in (rpb if needs_drpb else None, extra_k, extra_v)
+        if x is not None
     ]
 
 
 def _axes(q: Tensor, *_: Any) -> Axes:
     """The grid stays whole: a shard would need its neighbours' borders."""
     grid = [None] * (q.ndim - 3)
-    tokens, more = ["batch", *grid, "heads", None], ["batch", None, "heads", None]
-    inputs = [tokens, tokens, tokens, ["heads", *grid], ["batch", *grid], more, more]
+    tokens, extra = ["batch", *grid, "heads", None], ["batch", None, "heads", None]
+    inputs = [tokens, tokens, tokens, ["heads", *grid], ["batch", *grid], extra, extra]
     return Axes(inputs, [tokens, tokens[:-1]])
 
 
@@ -74,7 +76,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         "bool[] heads_first, bool needs_drpb, str backend) -> Tensor[]",
         table=dispatch.BACKWARD,
         check=partial(checks.check_backward, rank),
-        describe=partial(describe, BACKWARD_INPUTS),
+        describe=partial(describe, BACKWARD_INPUTS, reference.backward),
         fake=_fake_backward,
         reference=reference.backward,
     )
@@ -83,7 +85,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_TENSORS}, {_WINDOW}, bool heads_first, str backend) -> (Tensor, Tensor)",
         table=dispatch.FORWARD,
         check=partial(checks.check_forward, rank),
-        describe=partial(describe, FORWARD_INPUTS),
+        describe=partial(describe, FORWARD_INPUTS, reference.forward),
         fake=_fake_forward,
         reference=reference.forward,
         axes=_axes,

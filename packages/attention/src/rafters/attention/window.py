@@ -32,17 +32,17 @@ class Window(NamedTuple):
         `query` is an int, or a tensor of them.
         """
         clip: Any = clamp if isinstance(query, int) else torch.clamp
-        leader, last_start = query - query % self.stride, self.group_length(group) - self.size
+        first_query, last_start = query - query % self.stride, self.group_length(group) - self.size
         if self.causal:
-            return clip(leader + self.stride - self.size, 0, last_start), query + 1
-        first = clip(leader + self.stride // 2 - self.size // 2, 0, last_start)
+            return clip(first_query + self.stride - self.size, 0, last_start), query + 1
+        first = clip(first_query + self.stride // 2 - self.size // 2, 0, last_start)
         return first, first + self.size
 
     def halo(self, queries: range, group: int = 0) -> range:
         """All keys that these queries see."""
         return range(self.bounds(queries[0], group)[0], self.bounds(queries[-1], group)[1])
 
-    def audience(self, keys: range, group: int = 0) -> range:
+    def queries_of(self, keys: range, group: int = 0) -> range:
         """All queries that see any of these keys."""
         length, first, last = self.group_length(group), keys[0], keys[-1]
         reach = self.size if self.causal else self.size // 2 - self.stride // 2 + self.stride

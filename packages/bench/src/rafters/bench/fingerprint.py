@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rafters.bench.suites import package_of
 
-SUFFIXES = (".py", ".cu", ".cuh")
+SUFFIXES = (".py", ".cu", ".cuh", ".toml")
 
 
 def is_measured(name: str) -> bool:

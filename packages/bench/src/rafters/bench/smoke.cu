@@ -3,6 +3,10 @@ struct Tensors {
   float* x;
 };
 
-extern "C" __global__ void smoke_test(Tensors tensors, float value) {
-  tensors.x[threadIdx.x] = value;
+struct Arguments {
+  float value;
+};
+
+extern "C" __global__ void smoke_test(Tensors tensors, Arguments arguments) {
+  tensors.x[threadIdx.x] = arguments.value;
 }

@@ -1,14 +1,16 @@
 """Tries a tiny kernel in each language. Kernels compile on first use, so pip cannot tell."""
 
-import struct
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from rafters.core.arguments import f32
 from rafters.core.compiler import Program
-from rafters.core.device import WARP, Gpu
+from rafters.core.device import GPUS, WARP, Gpu
 from rafters.core.launch import CudaLaunch
+from rafters.core.layout import TensorSpec
 
 
 def faults(gpu: Gpu | None) -> dict[str, str | None]:
@@ -16,7 +18,7 @@ def faults(gpu: Gpu | None) -> dict[str, str | None]:
     if gpu:
         return {"cuda": _fault(lambda: _run_cuda(gpu)), "triton": _fault(_run_triton)}
     if torch.version.cuda:
-        return {"cuda": _fault(_program("sm_90a").cubin)}
+        return {"cuda": _fault(_launch(GPUS["H100"]).cubin)}
     return {}
 
 
@@ -28,13 +30,20 @@ def _fault(attempt: Callable[[], object]) -> str | None:
     return None
 
 
-def _program(arch: str) -> Program:
-    return Program(Path(__file__).with_suffix(".cu"), "smoke_test", arch, (), is_cached=False)
+class _Uncached(CudaLaunch):
+    @property
+    def program(self) -> Program:
+        return replace(super().program, is_cached=False)
+
+
+def _launch(gpu: Gpu) -> CudaLaunch:
+    source, x = Path(__file__).with_suffix(".cu"), TensorSpec("x", torch.float32, (WARP,), (1,))
+    return _Uncached(gpu, source, "smoke_test", {}, {"x": x}, f32(value=1), 1, WARP, pdl=False)
 
 
 def _run_cuda(gpu: Gpu) -> None:
     x = torch.zeros(WARP, device="cuda")
-    CudaLaunch(gpu, _program(gpu.arch), 1, WARP, struct.pack("f", 1)).bind()((x,))
+    _launch(gpu).bind()((x,))
     _expect_ones(x)
 
 

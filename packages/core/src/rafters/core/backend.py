@@ -3,11 +3,13 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from rafters.core.device import Gpu
+from rafters.core.device import Feature, Gpu
+from rafters.core.launch import Launch
+from rafters.core.layout import TensorSpec
 from rafters.core.plan import Plan
 from rafters.core.triton_launch import is_interpreting
 
@@ -17,26 +19,20 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OLDEST_CAPABILITY = (8, 0)
 
 
-class Problem(Protocol):
-    """All that a plan depends on: shapes, strides, dtypes and options, but no data."""
+@dataclass(frozen=True, kw_only=True)
+class BaseProblem:
+    """All that a plan depends on, but no data. Each operator's `Problem` adds its own fields."""
 
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def gpu(self) -> Gpu | None: ...
-
-    @property
-    def dtypes(self) -> Sequence[torch.dtype]: ...
-
-
-class _MaybeEmpty(Problem, Protocol):
-    @property
-    def empty(self) -> bool: ...
+    device: torch.device
+    gpu: Gpu | None
+    inputs: Sequence[str]  # the names of the call's tensors, in order
+    results: Sequence[TensorSpec]  # those that it allocates
+    dtypes: Sequence[torch.dtype]  # that a kernel must support
+    empty: bool  # whether there is nothing to compute
+    reference: Callable[..., Any]  # the results in plain PyTorch, from the call's tensors
 
 
-P = TypeVar("P", bound=Problem)
-_E = TypeVar("_E", bound=_MaybeEmpty)
+P = TypeVar("P", bound=BaseProblem)
 
 
 @dataclass(frozen=True)
@@ -44,47 +40,49 @@ class Backend(Generic[P]):
     """A row of a dispatch table."""
 
     name: str
-    plan: Callable[[P], Plan]
+    plan: Callable[[P], Plan | Callable[..., Any]]
+    """A row that is not a kernel of ours returns a function of the call's tensors."""
     refusal: Callable[[P], str | None] = lambda _: None
     """Why it cannot serve a problem, beyond its family's reasons; None if it can."""
     preferred: Callable[[P], bool] = lambda _: True
     """Whether it beats the rows below it."""
 
 
+TORCH: Backend[Any] = Backend("torch", lambda problem: problem.reference)
+
+
 def kernel_row(
-    if_empty: Callable[[_E], Plan],
     name: str,
-    plan: Callable[[_E], Plan],
-    *refusals: Callable[[_E], str | None],
-    preferred: Callable[[_E], bool] = lambda _: True,
-) -> Backend[_E]:
-    """A row whose launcher never sees an empty problem. It gives the first refusal."""
+    launches: Callable[[P], Sequence[Launch]],
+    *refusals: Callable[[P], str | None],
+    preferred: Callable[[P], bool] = lambda _: True,
+) -> Backend[P]:
+    """Builds every `Plan`. The callbacks never see an empty problem; the first refusal counts."""
 
-    def first_refusal(problem: _E) -> str | None:
-        return None if problem.empty else next(filter(None, (r(problem) for r in refusals)), None)
+    def plan(p: P) -> Plan | Callable[..., Any]:
+        return p.reference if p.empty else Plan(p.device, p.inputs, p.results, launches(p))
 
-    return Backend(
-        name,
-        lambda problem: if_empty(problem) if problem.empty else plan(problem),
-        first_refusal,
-        lambda problem: problem.empty or preferred(problem),
-    )
+    def first_refusal(p: P) -> str | None:
+        return None if p.empty else next(filter(None, (refusal(p) for refusal in refusals)), None)
+
+    return Backend(name, plan, first_refusal, lambda p: p.empty or preferred(p))
 
 
-def imported_on_use(module: str, function: str) -> Callable[[Problem], Any]:
+def imported_on_use(module: str, function: str) -> Callable[[BaseProblem], Any]:
     """A launcher or a refusal, for a table that must not import Triton until it is asked."""
     return lambda problem: getattr(importlib.import_module(module), function)(problem)
 
 
-def gpu(problem: Problem) -> Gpu:
+def gpu(problem: BaseProblem) -> Gpu:
     if problem.gpu is None:
         raise ValueError(f"CUDA kernels need an NVIDIA GPU, not {problem.device}")
     return problem.gpu
 
 
-def hopper_refusal(problem: Problem) -> str | None:
-    if not gpu(problem).is_hopper:
-        return f"it needs a Hopper GPU, and this one is {gpu(problem).arch}"
+def missing_feature(problem: BaseProblem, *features: Feature) -> str | None:
+    for feature in features:
+        if not gpu(problem).has(feature):
+            return f"it needs {feature.value}, which rafters does not use on {gpu(problem).arch}"
     return None
 
 
@@ -92,7 +90,7 @@ def family_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _family_refusal(family: str, problem: Problem) -> str | None:
+def _family_refusal(family: str, problem: BaseProblem) -> str | None:
     device, gpu = problem.device, problem.gpu
     if family == "torch":
         return None

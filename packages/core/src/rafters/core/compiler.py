@@ -5,6 +5,8 @@
 
 import hashlib
 import logging
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,10 +42,10 @@ class CompileError(RuntimeError):
 class Program:
     """One `extern "C"` kernel of a `.cu` file, with its compile-time settings.
 
-    The file sees each setting in the namespace `config`: a dtype as a type, a tuple as an array,
-    the rest as constants. It may include `<rafters/...>`, the `.cuh` files beside it, and the
-    headers of `libraries` (`"cudart"`, `"cccl"`), each of which defines a macro such as
-    `RAFTERS_USES_CCCL`.
+    The file sees the namespaces `rafters` and `config` opened. The latter holds the settings: a
+    dtype as a type, a tuple as an array, the rest as constants. It may include `<rafters/...>`,
+    headers by a relative path, and those of `libraries` (`"cudart"`, `"cccl"`), each of which
+    defines a macro such as `RAFTERS_USES_CCCL`.
     """
 
     source: Path
@@ -51,6 +53,7 @@ class Program:
     arch: str
     settings: tuple[tuple[str, Setting], ...]
     libraries: tuple[str, ...] = ()
+    checks: str = ""  # C++ that follows the file
     is_cached: bool = True
 
     def cubin(self) -> bytes:
@@ -59,8 +62,11 @@ class Program:
         from cuda.core.utils import make_program_cache_key
 
         code = "".join(f"#define RAFTERS_USES_{name.upper()}\n" for name in self.libraries)
-        code += f'{_prelude(dict(self.settings))}#line 1 "{self.source.name}"\n'
-        code += self.source.read_text(encoding="utf-8")
+        # A profiler finds the source by this name. Without it, checkouts share cache entries.
+        lineinfo = os.environ.get("RAFTERS_LINEINFO", "0") not in ("", "0")
+        name = self.source.resolve().as_posix() if lineinfo else self.source.name
+        code += f'{_prelude(dict(self.settings))}#line 1 "{name}"\n'
+        code += f'{self.source.read_text(encoding="utf-8")}\n#line 1 "launch"\n{self.checks}'
         library_dirs = [_library_dir(name) for name in self.libraries]
         own_dirs = [INCLUDE_DIR, self.source.parent]
 
@@ -69,6 +75,7 @@ class Program:
                 name=self.source.name,
                 arch=self.arch,
                 std="c++20",
+                lineinfo=lineinfo or None,
                 include_path=[str(folder) for folder in include_dirs],
             )
 
@@ -80,13 +87,12 @@ class Program:
             except Exception as error:  # cuda.core does not export its error classes
                 raise CompileError(f"{self.source} does not compile: {error}") from None
 
-        # Our headers enter the key by content, not by path, so checkouts share their entries.
         key = make_program_cache_key(
             code=code,
             code_type="c++",
             options=options(library_dirs),
             target_type="cubin",
-            extra_digest=_headers_digest(own_dirs, library_dirs),
+            extra_digest=_headers_digest(code, self.source.parent, library_dirs),
         )
         return cached(key, build) if self.is_cached else build()
 
@@ -100,7 +106,7 @@ def _prelude(settings: Mapping[str, Setting]) -> str:
             lines.append(f"constexpr long long {name}[] = {{{', '.join(map(str, value))}}};")
         else:
             lines.append(f"constexpr auto {name} = {str(value).lower()};")
-    return "\n".join([*lines, "}\n"])
+    return "\n".join([*lines, "}", "using namespace rafters;", "using namespace config;\n"])
 
 
 def missing_headers(libraries: tuple[str, ...]) -> str | None:
@@ -122,9 +128,19 @@ def _library_dir(name: str) -> Path:
     return Path(folder)
 
 
-def _headers_digest(own_dirs: list[Path], library_dirs: list[Path]) -> bytes:
-    """Covers all of our headers, and the header that holds each library's version."""
-    files = [file for folder in own_dirs for file in sorted(folder.rglob("*.cuh"))]
+def included_headers(code: str, folder: Path, found: dict[Path, None]) -> dict[Path, None]:
+    """Adds our headers that `code` includes, directly or not, to the ordered set `found`."""
+    for core, relative in re.findall(r'(?m)^\s*#\s*include\s*(?:<(rafters/.*?)>|"(.*?)")', code):
+        file = (INCLUDE_DIR / core if core else folder / relative).resolve()
+        if file not in found and file.exists():  # NVRTC reports a missing one
+            found[file] = None
+            included_headers(file.read_text(encoding="utf-8"), file.parent, found)
+    return found
+
+
+def _headers_digest(code: str, source_dir: Path, library_dirs: list[Path]) -> bytes:
+    """Covers the content of our headers, and of the header that holds each library's version."""
+    files = [*included_headers(code, source_dir, {})]
     for folder in library_dirs:
         files += [*folder.glob("cub/version.cuh"), *folder.glob("cuda_runtime_api.h")]
     digest = hashlib.sha256()

@@ -1,7 +1,8 @@
-"""The facts about a GPU that tile choices rest on."""
+"""What a GPU can do, and the facts about it that tile choices rest on."""
 
 import functools
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
@@ -15,6 +16,17 @@ _REGISTERS_PER_SM = 65536
 _RESERVED_SHARED_BYTES = 1024  # the driver's share of each block, from sm_80
 
 
+class Feature(Enum):
+    CLUSTERS = "thread block clusters"
+    TMA = "TMA"
+    WGMMA = "wgmma"
+    PDL = "programmatic dependent launch"
+    FP64_MMA = "the float64 mma of shape m16n8k8"
+
+
+_FEATURES = {(9, 0): frozenset(Feature)}  # by compute capability: those that our kernels use there
+
+
 @dataclass(frozen=True)
 class Gpu:
     """Plain data, so that kernels can be planned and compiled for a GPU that is not there."""
@@ -25,13 +37,12 @@ class Gpu:
     threads_per_sm: int
     shared_bytes_per_sm: int
 
-    @property
-    def is_hopper(self) -> bool:
-        return self.capability == (9, 0)
+    def has(self, feature: Feature) -> bool:
+        return feature in _FEATURES.get(self.capability, ())
 
     @property
     def arch(self) -> str:
-        return "sm_90a" if self.is_hopper else "sm_{}{}".format(*self.capability)
+        return "sm_{}{}".format(*self.capability) + "a" * self.has(Feature.WGMMA)
 
     @property
     def shared_bytes_per_block(self) -> int:
@@ -40,7 +51,7 @@ class Gpu:
     @property
     def largest_cluster(self) -> int:
         """Of blocks that fill an SM each. It lies in one GPC, and a cut-down GPU's are small."""
-        if not self.is_hopper:
+        if not self.has(Feature.CLUSTERS):
             return 1
         has_large_gpc = self.sm_count > _MAX_GPCS * (MAX_CLUSTER - 1)
         return MAX_CLUSTER if has_large_gpc else _PORTABLE_CLUSTER
@@ -52,6 +63,12 @@ class Gpu:
             _REGISTERS_PER_SM // (threads * registers),
             self.shared_bytes_per_sm // (shared_bytes + _RESERVED_SHARED_BYTES),
         )
+
+
+GPUS = {
+    "H100": Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233_472),
+    "A100": Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167_936),
+}
 
 
 @functools.cache

@@ -3,53 +3,70 @@
 import array
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from rafters.core.compiler import Program
-from rafters.core.device import Gpu
+from rafters.core.arguments import Field, pack, static_asserts
+from rafters.core.compiler import Program, Setting
+from rafters.core.device import Feature, Gpu
 from rafters.core.driver import checked, enter_context
+from rafters.core.layout import TensorSpec
 from rafters.core.tensor_map import EncodedMap, TensorMap
 from rafters.core.torch_private import current_stream_getter
 
 _MAX_POINTERS = 32
 
-BoundLaunch = Callable[[tuple[torch.Tensor, ...]], None]
+BoundLaunch = Callable[[tuple[torch.Tensor, ...]], object]
 """Runs on the current stream. Its GPU must be the current device."""
 
 
 class Launch(Protocol):
     """A kernel with its grid and scalar arguments."""
 
+    @property
+    def tensors(self) -> Sequence[TensorSpec | None]:
+        """Two at least. None stands for no tensor."""
+
     def bind(self) -> BoundLaunch:
         """Compiles and loads the kernel. Its GPU must be the current device."""
-
-    def cubin(self) -> bytes:
-        """Its machine code. Needs no GPU."""
 
 
 @dataclass(frozen=True)
 class CudaLaunch:
-    """A launch of `kernel(Tensors tensors, Arguments arguments)`.
-
-    `Tensors` is a struct of pointers, filled from the call's tensors in order. That of an absent
-    tensor stays null. `arguments` holds the bytes of the second struct.
-    """
+    """A launch of `kernel(Tensors, Arguments, TensorMap...)`. The compiler checks both structs
+    against `pointers` and `arguments`, field by field."""
 
     gpu: Gpu
-    program: Program
+    source: Path
+    kernel: str
+    settings: Mapping[str, Setting]  # compile-time constants; see `Program`
+    pointers: Mapping[str, TensorSpec | None]  # by field of `Tensors`; None is a null pointer
+    arguments: Sequence[Field]
     blocks: int
     threads: int
-    arguments: bytes
     shared_bytes: int = 0
     cluster: int = 1
-    overlap: bool = False
-    """Start while the previous kernel drains. The kernel must call `await_previous_kernel()`."""
+    pdl: bool = True  # where the GPU has it. The kernel must call `pdl_wait()`.
     maps: tuple[TensorMap, ...] = ()
-    """Each is one more parameter of the kernel."""
+    libraries: tuple[str, ...] = ()
+
+    @property
+    def tensors(self) -> list[TensorSpec | None]:
+        tensors = [*self.pointers.values()]
+        while tensors[-1] is None:  # each would cost every call some nanoseconds
+            tensors.pop()
+        return tensors
+
+    @property
+    def program(self) -> Program:
+        fields = tuple(field[:2] for field in self.arguments)
+        checks = static_asserts(self.kernel, (*self.pointers,), fields, len(self.maps))
+        settings = (*self.settings.items(),)
+        return Program(self.source, self.kernel, self.gpu.arch, settings, self.libraries, checks)
 
     def cubin(self) -> bytes:
         return self.program.cubin()
@@ -89,7 +106,7 @@ class _Buffers:
         self.config = _configuration(launch)
         self.stream = 0
         self.pointers = array.array("Q", [0] * _MAX_POINTERS)
-        self._arguments = ctypes.create_string_buffer(launch.arguments)
+        self._arguments = ctypes.create_string_buffer(pack(launch.arguments))
         self.maps = [EncodedMap(source, launch.gpu.index) for source in launch.maps]
         self._parameters = (ctypes.c_void_p * (2 + len(self.maps)))(
             self.pointers.buffer_info()[0],
@@ -162,7 +179,7 @@ def _configuration(launch: CudaLaunch) -> Any:
     if launch.cluster > 1:
         size = attribute(names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim
         size.x, size.y, size.z = launch.cluster, 1, 1
-    if launch.overlap and launch.gpu.is_hopper:
+    if launch.pdl and launch.gpu.has(Feature.PDL):
         value = attribute(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         value.programmaticStreamSerializationAllowed = 1
 

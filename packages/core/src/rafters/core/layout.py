@@ -1,43 +1,72 @@
-"""Tensors of one shape, seen as rows along one axis, so that kernels can read them in place."""
+"""`TensorSpec`, the one description of a tensor, and the merging of its batch axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
+from typing import Self
 
 import torch
 
 
 @dataclass(frozen=True)
-class View:
-    """Where one tensor keeps its rows. Strides count elements."""
+class TensorSpec:
+    """A tensor without its data. Strides count elements. Specs of one name view the same memory.
 
+    Most kernels see it as rows along the last axis, and number its other axes innermost first.
+    """
+
+    name: str
     dtype: torch.dtype
-    column_stride: int
-    batch_strides: tuple[int, ...]
-    misalignment: int
-    """Of its first element: the bytes past a multiple of 16."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int = 0  # of the first element: its bytes past a multiple of 16
 
-    def aligns_with(self, other: "View", pack: int) -> bool:
-        """Whether its aligned runs of `pack` elements are contiguous, and cover the same columns
-        as those of `other`, an aligned view."""
-        strides = zip(self.batch_strides, other.batch_strides, strict=True)
-        return (
-            self.column_stride == 1
-            and self.misalignment % (pack * self.dtype.itemsize) == 0
-            and all((own - others) % pack == 0 for own, others in strides)
-        )
+    @classmethod
+    def of(cls, name: str, x: torch.Tensor) -> Self:
+        return cls(name, x.dtype, tuple(x.shape), x.stride(), x.data_ptr() % 16)
 
-
-@dataclass(frozen=True)
-class Rows:
-    width: int
-    batch_sizes: tuple[int, ...]
-    """Innermost first. There is at least one; neighbours are merged wherever all views allow."""
-    views: tuple[View, ...]
+    @classmethod
+    def contiguous(cls, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Self:
+        return cls(name, dtype, tuple(shape), contiguous_strides(shape))
 
     @property
-    def count(self) -> int:
-        return prod(self.batch_sizes)
+    def column_stride(self) -> int:
+        return self.strides[-1]
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        return self.shape[-2::-1]
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return self.strides[-2::-1]
+
+    @property
+    def row_strides(self) -> dict[str, object]:
+        """The fields of a `RowStrides` in <rafters/rows/layout.cuh>."""
+        return {"column": self.column_stride, "batch": self.batch_strides}
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for an axis that is never stepped along."""
+        return tuple(s * (size > 1) for size, s in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def has_packed_rows(self) -> bool:
+        """Whether the last axis is dense, and it and all other steps are multiples of 16 bytes."""
+        *outer, column = self.steps
+        others = (self.shape[-1], *outer)
+        return column == 1 and not any(n * self.dtype.itemsize % 16 for n in others)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether every 16 bytes of a row can be read in one access."""
+        return self.misalignment == 0 and self.has_packed_rows
+
+    def along(self, dim: int) -> Self:
+        """With axis `dim` moved last. As in PyTorch, a scalar is a row of one."""
+        shape, strides = ((*without(x, dim), (x or [1])[dim]) for x in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -48,40 +77,19 @@ def without(values: Sequence[int], axis: int) -> tuple[int, ...]:
     return (*values[:axis], *values[axis + 1 :])
 
 
-def merged_axes(
-    shape: Sequence[int], strides: Sequence[Sequence[int]]
-) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
-    """The sizes, and each tensor's strides, innermost first and with at least one axis.
-    Neighbours are merged wherever all tensors allow."""
+def merge_batch_axes(*specs: TensorSpec) -> list[TensorSpec]:
+    """Merges neighbouring batch axes wherever all tensors allow, down to one at the least. All have
+    the first one's batch sizes, and keep their own last axis."""
     sizes: list[int] = []
-    steps: list[list[int]] = []  # per axis, per tensor
-    for axis in reversed(range(len(shape))):
-        if shape[axis] == 1:
-            continue
-        step = [stride[axis] for stride in strides]
-        if sizes and step == [inner * sizes[-1] for inner in steps[-1]]:
-            sizes[-1] *= shape[axis]
-        else:
-            sizes.append(shape[axis])
-            steps.append(step)
-    if not sizes:
-        sizes, steps = [1], [[0] * len(strides)]
-    return tuple(sizes), list(zip(*steps, strict=True))
-
-
-def rows_along(dim: int, inputs: Sequence[torch.Tensor], result_dtype: torch.dtype) -> Rows:
-    """The views are those of `inputs`, then that of a new contiguous result of their shape."""
-    shape = tuple(inputs[0].shape) or (1,)
-    strides = [x.stride() or (1,) for x in inputs] + [contiguous_strides(shape)]
-    dim %= len(shape)
-
-    sizes, steps = merged_axes(without(shape, dim), [without(stride, dim) for stride in strides])
-    dtypes = [x.dtype for x in inputs] + [result_dtype]
-    misalignments = [x.data_ptr() % 16 for x in inputs] + [0]
-    views = tuple(
-        View(dtype, stride[dim] if shape[dim] > 1 else 1, batch, misalignment)
-        for dtype, stride, batch, misalignment in zip(
-            dtypes, strides, steps, misalignments, strict=True
-        )
-    )
-    return Rows(shape[dim], sizes, views)
+    merged: list[Sequence[int]] = []  # per axis, innermost first: each tensor's stride
+    for size, *strides in zip(specs[0].batch_sizes, *(x.batch_strides for x in specs), strict=True):
+        if sizes and size != 1 and strides == [inner * sizes[-1] for inner in merged[-1]]:
+            sizes[-1] *= size
+        elif size != 1:
+            sizes.append(size)
+            merged.append(strides)
+    per_tensor = zip(*merged[::-1] or [[0] * len(specs)], strict=True)
+    return [
+        replace(x, shape=(*(sizes[::-1] or [1]), x.shape[-1]), strides=(*own, x.column_stride))
+        for x, own in zip(specs, per_tensor, strict=True)
+    ]

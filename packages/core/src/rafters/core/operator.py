@@ -13,6 +13,7 @@ import rafters
 from rafters.core.axes import Axes
 from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
 from rafters.core.out import writing_out
+from rafters.core.plan import Plan
 from rafters.core.plan_cache import Options, PlanCache, Tensors
 from rafters.core.torch_private import escapes_guards, is_intercepted, is_transformed, plain_apply
 
@@ -62,8 +63,8 @@ class Operator(Generic[P]):
     ) -> None:
         self.table, self._in_place = table, in_place
         self._check, self._describe, self._reference = check, describe, reference
-        self._fake, self._axes = fake, axes
-        self._direct_plans, self._dispatched_plans = new_cache(), new_cache()
+        self._fake, self._axes, self._new_cache = fake, axes, new_cache
+        self.forget_plans()
         self._tensor_names = tensor_names(schema)
         self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
 
@@ -103,6 +104,9 @@ class Operator(Generic[P]):
         problem = self._describe(*tensors, *self._check(*tensors, *options))
         return {row.name: refusal(row, problem) for row in self.table}
 
+    def forget_plans(self) -> None:
+        self._direct_plans, self._dispatched_plans = self._new_cache(), self._new_cache()
+
     def _checked(self, tensors: Tensors, options: Options, backend: str) -> Options:
         if not isinstance(backend, str) or backend != AUTO:
             candidates(self.table, backend)
@@ -110,7 +114,8 @@ class Operator(Generic[P]):
 
     def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
         row, problem = self.select(tensors, options, backend)
-        run = row.plan(problem).bind()
+        plan = row.plan(problem)
+        run = plan.bind() if isinstance(plan, Plan) else plan
         if not self._has_out:
             return run
         return writing_out(run, self._tensor_names, tensors, in_place=self._in_place)

@@ -8,18 +8,18 @@ import torch
 
 from rafters.core.device import gpu_of
 from rafters.core.driver import checked, enter_context
+from rafters.core.layout import TensorSpec
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(TensorSpec):
     """Contiguous float32 entries.
 
     A GPU gets its copy once, and keeps it. That copy belongs to no stream and to none of PyTorch's
     memory pools, so the first call that needs it may be one that a CUDA graph is capturing.
     """
 
-    shape: tuple[int, ...]
-    entries: bytes
+    entries: bytes = b""
 
     def on(self, device: torch.device) -> torch.Tensor:
         if (gpu := gpu_of(device)) is None:

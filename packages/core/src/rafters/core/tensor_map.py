@@ -1,4 +1,4 @@
-"""Tensor maps: how Hopper's copy engine (TMA) sees a tensor. `<rafters/tma.cuh>` uses them."""
+"""TMA's tensor maps (`CUtensorMap`), which `<rafters/ptx/tma.cuh>` takes."""
 
 import ctypes
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rafters.core.integers import round_up
 
 ALIGNMENT = 16
 """In bytes, of the first element and of each stride."""
-ROW_BYTES = 128
+SWIZZLE_BYTES = 128
 """Of a box's innermost axis."""
 MAX_SIZE = 2**31 - 1
 MAX_STRIDE_BYTES = 2**40 - ALIGNMENT
@@ -27,7 +27,7 @@ class TensorMap:
     """
 
     tensor: int
-    """Its place among the launch's tensors."""
+    """Its index in the launch's `pointers`."""
     dtype: torch.dtype
     sizes: tuple[int, ...]
     strides: tuple[int, ...]

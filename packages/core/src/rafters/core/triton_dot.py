@@ -15,8 +15,8 @@ def nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor | None) -> tl.tensor:
+def tensor_core_dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None) -> tl.tensor:
     """Of float16, bfloat16 or TF32."""
     if IS_INTERPRETED:  # its dot would multiply the bits of bfloat16 as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="tf32")
+    return tl.dot(a, b, accumulator, input_precision="tf32")

@@ -15,6 +15,7 @@ import torch
 
 from rafters.core.device import Gpu
 from rafters.core.launch import BoundLaunch
+from rafters.core.layout import TensorSpec
 from rafters.core.torch_private import current_stream_getter
 
 _TRITON_TYPES = {
@@ -22,18 +23,13 @@ _TRITON_TYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "i8",  # kernels write its bits, as sm_80 lacks the type
     torch.bool: "u1",
     torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
-
-
-@dataclass(frozen=True)
-class Pointer:
-    dtype: torch.dtype
-    aligned: bool  # to 16 bytes
 
 
 @dataclass(frozen=True)
@@ -64,24 +60,23 @@ def is_interpreting() -> bool:
 
 @dataclass(frozen=True)
 class TritonLaunch:
-    """A launch of `kernel(*pointers, *scalars, **constants)`. In the interpreter, `gpu` is None."""
+    """A launch of `kernel(*tensors, *scalars, **constants)`. In the interpreter, `gpu` is None."""
 
     gpu: Gpu | None
     kernel: Any
-    programs: int
-    warps: int
-    pointers: Sequence[Pointer | None]
+    tensors: Sequence[TensorSpec | None]  # their dtypes and alignments are compiled in
     scalars: Sequence[Scalar]
     constants: Mapping[str, bool | int | tuple[int, ...]]
-    stages: int = 3
-    """How deep the loads of a loop over `tl.dot` are pipelined."""
+    programs: int
+    warps: int
+    stages: int = 3  # how deep the loads of a loop over `tl.dot` are pipelined
 
     def cubin(self) -> bytes:
         return bytes(self.compiled().asm["cubin"])
 
     def variant(self) -> tuple[Any, ...]:
         """All that the machine code depends on."""
-        arguments = (*self.pointers, *self.scalars, *map(Constant, self._constants()))
+        arguments = (*self.tensors, *self.scalars, *map(Constant, self._constants()))
         leaves = list(_leaves(arguments))
         return (
             self.gpu,
@@ -96,7 +91,7 @@ class TritonLaunch:
         return _compile(*self.variant())
 
     def _constants(self) -> tuple[object, ...]:
-        names = self.kernel.arg_names[len(self.pointers) + len(self.scalars) :]
+        names = self.kernel.arg_names[len(self.tensors) + len(self.scalars) :]
         return tuple(self.constants[name] for name in names)
 
     def bind(self) -> BoundLaunch:
@@ -140,7 +135,7 @@ def _value_of(leaf: Any) -> Any:
 
 def _type_of(leaf: Any) -> str:
     match leaf:
-        case Pointer():
+        case TensorSpec():
             return f"*{_TRITON_TYPES[leaf.dtype]}"
         case Integer():
             return f"i{leaf.bits}"
@@ -150,8 +145,8 @@ def _type_of(leaf: Any) -> str:
 
 
 def _multiple_of(leaf: Any) -> int:
-    if isinstance(leaf, Pointer):
-        return 16 if leaf.aligned else 1
+    if isinstance(leaf, TensorSpec):
+        return 1 if leaf.misalignment else 16
     return leaf.multiple_of if isinstance(leaf, Integer) else 1
 
 

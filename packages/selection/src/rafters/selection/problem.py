@@ -1,23 +1,22 @@
 """What a kernel's launcher knows about a call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rafters.core.device import Gpu, gpu_of
-from rafters.core.layout import contiguous_strides, merged_axes, without
-from rafters.core.plan import Buffer, ChainPlan, Step
+from rafters.core.backend import BaseProblem
+from rafters.core.device import gpu_of
+from rafters.core.layout import TensorSpec, merge_batch_axes, without
 from rafters.selection import reference
 
 INT32_LIMIT = 2**31
 INPUTS = ("scores", "starts", "ends", "page_table")
-STRIDED = (*INPUTS, "indices")
-"""The values lie as the indices do."""
+STRIDED = (*INPUTS, "indices")  # the values have the strides of the indices
 
 
 class Order(IntEnum):
@@ -26,54 +25,26 @@ class Order(IntEnum):
     BY_SCORE = 2
 
 
-class View(NamedTuple):
-    """Where a tensor keeps its rows. Strides count elements, and are 0 where it is broadcast."""
-
-    dtype: torch.dtype
-    column_stride: int
-    batch_strides: tuple[int, ...]
-
-
 @dataclass(frozen=True)
-class Problem:
-    device: torch.device
-    gpu: Gpu | None
-    width: int
+class Problem(BaseProblem):
+    tensors: Mapping[str, TensorSpec]  # those that the call has, as rows; `out` is "indices"
     k: int
-    batch_sizes: tuple[int, ...]
-    """Innermost first. There is at least one; neighbours are merged wherever all views allow."""
-    views: Mapping[str, View]
-    """Those of `STRIDED` that the call has."""
-    inputs: tuple[str, ...]
-    """The names of the call's tensors. `out` is called "indices"."""
-    results: Mapping[str, Buffer]
-    definition: Callable[..., Any]
-    """The reference, as a function of the call's tensors."""
     order: Order
     largest: bool = True
-    page_size: int = 0
-    """0 without a page table."""
+    page_size: int = 0  # 0 without a page table
     relative: bool = False
 
     @property
+    def scores(self) -> TensorSpec:
+        return self.tensors["scores"]
+
+    @property
     def rows(self) -> int:
-        return prod(self.batch_sizes)
+        return prod(self.scores.batch_sizes)
 
     @property
-    def scores(self) -> View:
-        return self.views["scores"]
-
-    @property
-    def dtypes(self) -> list[torch.dtype]:
-        return [self.scores.dtype]
-
-    @property
-    def has_values(self) -> bool:
-        return "values" in self.results
-
-    @property
-    def empty(self) -> bool:
-        return self.rows * self.width * self.k == 0
+    def width(self) -> int:
+        return self.scores.shape[-1]
 
     @property
     def winners(self) -> int:
@@ -82,14 +53,8 @@ class Problem:
 
     def strides(self, name: str) -> tuple[int, ...]:
         """The column's, then the batch axes'. Zeros for a tensor that the call lacks."""
-        view = self.views.get(name)
-        if view is None:
-            return (0,) * (1 + len(self.batch_sizes))
-        return (view.column_stride, *view.batch_strides)
-
-    def chain(self, *steps: Step, **scratch: Buffer) -> ChainPlan:
-        buffers = {**self.results, **scratch}
-        return ChainPlan(self.device, self.inputs, buffers, steps, tuple(self.results))
+        x = self.tensors.get(name)
+        return x.strides[::-1] if x else (0,) * len(self.scores.shape)
 
 
 def width_of(x: Tensor, dim: int) -> int:
@@ -106,19 +71,16 @@ def topk_shape(x: Tensor, k: int, dim: int) -> tuple[int, ...]:
 
 
 def describe_topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> Problem:
-    shape = topk_shape(x, k, dim)
-    indices = _along(dim, torch.int64, contiguous_strides(shape))
+    values = TensorSpec.contiguous("values", x.dtype, topk_shape(x, k, dim))
+    results = [values, replace(values, name="indices", dtype=torch.int64)]
     return _describe(
         x,
         k,
         dim,
-        {"indices": indices},
+        [result.along(dim) for result in results],
         inputs=INPUTS[:1],
-        results={
-            "values": Buffer(shape, x.dtype, x.device),
-            "indices": Buffer(shape, torch.int64, x.device),
-        },
-        definition=lambda x: reference.topk(x, k, dim, largest, sorted),
+        results=results,
+        reference=lambda x: reference.topk(x, k, dim, largest, sorted),
         order=Order.BY_SCORE if sorted else Order.BY_COLUMN,
         largest=largest,
     )
@@ -129,22 +91,23 @@ def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
     (scores, starts, ends, page_table), options = arguments[:4], arguments[4:]
     k, dim, sort_indices, page_size, relative = options
     rows = batch_shape(scores, dim)
-    strides = contiguous_strides((*rows, k)) if out is None else out.stride()
-    views = {"indices": _along(len(rows), torch.int32, strides)}
+    result = TensorSpec.contiguous("indices", torch.int32, (*rows, k))
+    others = [result if out is None else TensorSpec.of("indices", out)]
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:
-            views[name] = View(bound.dtype, 0, bound.expand(rows).stride())
+            strides = (*bound.expand(rows).stride(), 0)
+            others.append(TensorSpec(name, bound.dtype, (*rows, 1), strides))
     if page_table is not None:
-        table = page_table.expand(*rows, page_table.shape[-1])
-        views["page_table"] = _along(len(rows), torch.int32, table.stride())
+        others.append(TensorSpec.of("page_table", page_table.expand(*rows, page_table.shape[-1])))
+    function = reference.topk_indices if out is None else reference.topk_indices_out
     return _describe(
         scores,
         k,
         dim,
-        views,
-        inputs=INPUTS,
-        results={"indices": Buffer((*rows, k), torch.int32, scores.device)},
-        definition=lambda *tensors: reference.topk_indices(*tensors, *options),
+        others,
+        inputs=INPUTS if out is None else STRIDED,
+        results=[result] if out is None else [],
+        reference=lambda *tensors: function(*tensors, *options),
         order=Order.BY_COLUMN if sort_indices else Order.ANY,
         page_size=0 if page_table is None else page_size,
         relative=relative,
@@ -152,24 +115,10 @@ def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
 
 
 def describe_indices_out(*arguments: Any) -> Problem:
-    options = arguments[5:]
-    return replace(
-        describe_indices(*arguments[:4], *options, out=arguments[4]),
-        inputs=STRIDED,
-        results={},
-        definition=lambda *tensors: reference.topk_indices_out(*tensors, *options),
-    )
+    return describe_indices(*arguments[:4], *arguments[5:], out=arguments[4])
 
 
-def _along(dim: int, dtype: torch.dtype, strides: Sequence[int]) -> View:
-    return View(dtype, strides[dim] if strides else 1, without(strides, dim))
-
-
-def _describe(x: Tensor, k: int, dim: int, others: dict[str, View], **rest: Any) -> Problem:
-    views = {"scores": _along(dim, x.dtype, x.stride()), **others}
-    sizes, steps = merged_axes(batch_shape(x, dim), [v.batch_strides for v in views.values()])
-    views = {
-        name: view._replace(batch_strides=step)
-        for (name, view), step in zip(views.items(), steps, strict=True)
-    }
-    return Problem(x.device, gpu_of(x.device), width_of(x, dim), k, sizes, views, **rest)
+def _describe(x: Tensor, k: int, dim: int, others: list[TensorSpec], **rest: Any) -> Problem:
+    rows = merge_batch_axes(TensorSpec.of("scores", x).along(dim), *others)
+    tensors, gpu, empty = {spec.name: spec for spec in rows}, gpu_of(x.device), x.numel() * k == 0
+    return Problem(tensors, k, device=x.device, gpu=gpu, dtypes=[x.dtype], empty=empty, **rest)

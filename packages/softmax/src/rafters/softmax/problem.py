@@ -1,57 +1,40 @@
 """What a kernel's launcher knows about a call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
 
 import torch
 
-from rafters.core.device import Gpu, gpu_of
-from rafters.core.layout import Rows, View, rows_along
-from rafters.core.plan import Buffer
-from rafters.softmax.reference import is_extreme
+from rafters.core.backend import BaseProblem
+from rafters.core.device import gpu_of
+from rafters.core.layout import TensorSpec, merge_batch_axes
+from rafters.softmax import reference
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(BaseProblem):
     """The forward reads `x`; the backward reads a gradient and the forward's result."""
 
-    rows: Rows
-    dim: int
+    tensors: list[TensorSpec]  # as rows: the inputs, then the output
     scale: float
     log: bool
-    gpu: Gpu | None
-    result: Buffer
 
     @property
-    def device(self) -> torch.device:
-        return self.result.device
+    def output(self) -> TensorSpec:
+        return self.tensors[-1]
+
+    @property
+    def rows(self) -> int:
+        return prod(self.output.batch_sizes)
 
     @property
     def width(self) -> int:
-        return self.rows.width
-
-    @property
-    def inputs(self) -> tuple[View, ...]:
-        return self.rows.views[:-1]
-
-    @property
-    def output(self) -> View:
-        return self.rows.views[-1]
-
-    @property
-    def dtypes(self) -> list[torch.dtype]:
-        return [view.dtype for view in self.rows.views]
+        return self.output.shape[-1]
 
     @property
     def backward(self) -> bool:
         return len(self.inputs) == 2
-
-    @property
-    def empty(self) -> bool:
-        return self.width * self.rows.count == 0
-
-    @property
-    def extreme(self) -> bool:
-        return is_extreme(self.scale)
 
     @property
     def sign(self) -> int:
@@ -69,16 +52,35 @@ class Problem:
         widest = max(dtype.itemsize for dtype in self.dtypes)
         return 16 // widest if self.output.column_stride == 1 else 1
 
+    def vectorized(self, pack: int) -> list[bool]:
+        """For each tensor, whether the output's aligned packs are contiguous and aligned there."""
+        outputs = self.output.batch_strides
+        return [
+            x.column_stride == 1
+            and x.misalignment % (pack * x.dtype.itemsize) == 0
+            and all((a - b) % pack == 0 for a, b in zip(x.batch_strides, outputs, strict=True))
+            for x in self.tensors
+        ]
+
 
 def describe(
     inputs: tuple[torch.Tensor, ...], dim: int, scale: float, dtype: torch.dtype, *, log: bool
 ) -> Problem:
-    first = inputs[0]
+    first, names = inputs[0], ("x",) if len(inputs) == 1 else ("grad", "y")
+    result = TensorSpec.contiguous("output", dtype, first.shape)
+    rows = [x.along(dim % max(first.ndim, 1)) for x in (*map(TensorSpec.of, names, inputs), result)]
+    if rows[0].shape[-1] <= 1:
+        rows = [replace(x, strides=(*x.strides[:-1], 1)) for x in rows]
+    function = reference.forward if len(inputs) == 1 else reference.backward
     return Problem(
-        rows=rows_along(dim, inputs, dtype),
-        dim=dim,
-        scale=scale,
-        log=log,
+        merge_batch_axes(*rows),
+        scale,
+        log,
+        device=first.device,
         gpu=gpu_of(first.device),
-        result=Buffer(tuple(first.shape), dtype, first.device),
+        inputs=names,
+        results=[result],
+        dtypes=[x.dtype for x in rows],
+        empty=first.numel() == 0,
+        reference=partial(function, dim=dim, scale=scale, dtype=dtype, log=log),
     )

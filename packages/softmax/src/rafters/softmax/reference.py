@@ -3,7 +3,7 @@
 import torch
 
 
-def is_extreme(scale: float) -> bool:
+def needs_fp64(scale: float) -> bool:
     """Whether multiplying by `scale` needs float64's range."""
     return scale != 0 and not 2.0**-60 <= abs(scale) <= 2.0**60
 
@@ -36,4 +36,4 @@ def backward(
 
 
 def _working_dtype(scale: float, *dtypes: torch.dtype) -> torch.dtype:
-    return torch.float64 if torch.float64 in dtypes or is_extreme(scale) else torch.float32
+    return torch.float64 if torch.float64 in dtypes or needs_fp64(scale) else torch.float32

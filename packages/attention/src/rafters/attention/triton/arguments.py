@@ -1,11 +1,11 @@
-"""What the kernels are told about a call. On the device, each field is a Triton value."""
+"""The kernels' structured arguments. On the device, each field is a Triton value."""
 
 from typing import Any, NamedTuple
 
-from rafters.attention.problem import Operand
 from rafters.attention.window import Window
 from rafters.core.integers import ceil_div
-from rafters.core.triton_launch import Constant, Integer, Pointer
+from rafters.core.layout import TensorSpec
+from rafters.core.triton_launch import Constant, Integer
 
 _NARROW_SPAN = 2**30  # leaves room for a step past the end
 
@@ -24,16 +24,16 @@ class Axis(NamedTuple):
     stride: Divisor
     dilation: Divisor
     causal: Any
-    places: Divisor
+    tile_count: Divisor
     """Tiles along the axis, in all of its groups."""
 
 
 class Heads(NamedTuple):
-    """A program's number is read as (batch, outer head, places by axis, inner head)."""
+    """A program's index is read as (batch, outer head, tile along each axis, inner head)."""
 
     outer: Divisor
     inner: Divisor
-    shared: Divisor
+    gqa_group: Divisor
     """Query heads per key head."""
 
 
@@ -56,7 +56,7 @@ def option_divisor(number: int) -> Divisor:
     return Divisor(Constant(1), Constant(1), Constant(0)) if number == 1 else divisor(number)
 
 
-def places(window: Window, tile: int) -> int:
+def tile_count(window: Window, tile: int) -> int:
     return window.dilation * window.tiles(tile)
 
 
@@ -67,15 +67,11 @@ def axis(window: Window, tile: int) -> Axis:
         stride=option_divisor(window.stride),
         dilation=option_divisor(window.dilation),
         causal=Constant(int(window.causal)),
-        places=divisor(places(window, tile)),
+        tile_count=divisor(tile_count(window, tile)),
     )
 
 
-def pointer(operand: Operand | None) -> Pointer | None:
-    return None if operand is None else Pointer(operand.dtype, operand.aligned)
-
-
-def layout(operand: Operand | None) -> Layout | None:
+def layout(operand: TensorSpec | None) -> Layout | None:
     """Of `[B, *grid, H, D]`. Offsets within one head of one image take 32 bits if they fit."""
     if operand is None:
         return None

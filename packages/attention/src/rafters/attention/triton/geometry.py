@@ -1,9 +1,9 @@
-"""Which tokens a program owns, which they meet, and the walk over those.
+"""Which tokens a program owns, which tokens those meet, and the loop over the latter.
 
 A tile is a box of positions in one dilation group, with sides that are powers of two, flattened
-row-major. A program owns one tile. Its halo is the box of all tokens that its own tokens meet: the
-keys that its queries see, or (INVERSE) the queries that see its keys. It walks the halo in tiles
-that start at the halo's corner. Whatever has a value per axis is a tuple, so any rank works.
+row-major. A program owns one tile (OWN), whose results it writes. Its halo is the box of the keys
+that its queries see, or (OWNS_KEYS) of the queries that see its keys. It covers the halo with tiles
+(OTHER) that start at the halo's corner. What has a value per axis is a tuple, so any rank works.
 """
 
 import math
@@ -17,7 +17,7 @@ from rafters.attention.triton.arguments import Axis, Divisor, Heads
 PerAxis: TypeAlias = tl.tuple
 
 
-class Place(NamedTuple):
+class TileCoord(NamedTuple):
     """Where a tile lies."""
 
     batch: Any
@@ -28,8 +28,8 @@ class Place(NamedTuple):
     corner: PerAxis
 
 
-class Reach(NamedTuple):
-    """What the tokens of a tile meet. All intervals are half-open."""
+class Windows(NamedTuple):
+    """The windows of a tile's tokens, and their union, the halo. All intervals are half-open."""
 
     firsts: PerAxis
     ends: PerAxis
@@ -68,41 +68,41 @@ def offsets(TILE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def place_of(
+def coord_of(
     index: tl.tensor, batch: tl.tensor, head: tl.tensor, axes: PerAxis, TILE: tl.constexpr
-) -> tuple[Place, tl.tensor]:
-    """Reads a tile's place from the low digits of `index`, and returns the digits left over."""
+) -> tuple[TileCoord, tl.tensor]:
+    """Reads a tile's coordinates from the low digits of `index`. Returns the other digits too."""
     groups: PerAxis = ()
     lengths: PerAxis = ()
     corner: PerAxis = ()
     for i in tl.static_range(len(TILE) - 1, -1, -1):
-        index, digit = divide(index, axes[i].places)
+        index, digit = divide(index, axes[i].tile_count)
         tile, group = divide(digit, axes[i].dilation)
         length, _ = divide(axes[i].length - group + axes[i].dilation.number - 1, axes[i].dilation)
         groups = (group,) + groups
         lengths = (length,) + lengths
         corner = (tile * TILE[i],) + corner
-    return Place(batch, head, groups, lengths, corner), index
+    return TileCoord(batch, head, groups, lengths, corner), index
 
 
 @triton.jit
-def own_place(axes: PerAxis, heads: Heads, TILE: tl.constexpr) -> Place:
+def own_coord(axes: PerAxis, heads: Heads, TILE: tl.constexpr) -> TileCoord:
     index, inner = divide(tl.program_id(0), heads.inner)
-    place, index = place_of(index, 0, 0, axes, TILE)
+    coord, index = coord_of(index, 0, 0, axes, TILE)
     batch, outer = divide(index, heads.outer)
     head = outer * heads.inner.number + inner
-    return Place(batch, head, place.groups, place.lengths, place.corner)
+    return TileCoord(batch, head, coord.groups, coord.lengths, coord.corner)
 
 
 @triton.jit
 def interval(
-    at: tl.tensor, length: tl.tensor, axis: Axis, INVERSE: tl.constexpr
+    at: tl.tensor, length: tl.tensor, axis: Axis, OWNS_KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`Window.bounds`, or its inverse. A position past the end counts as the last."""
     at = tl.minimum(at, length - 1)
     size, stride = axis.size, axis.stride.number
     lead = size // 2 - stride // 2
-    if INVERSE:
+    if OWNS_KEYS:
         if axis.causal:
             first = at
             end = _round_down(at + size, axis)
@@ -127,26 +127,28 @@ def _round_down(at: tl.tensor, axis: Axis) -> tl.tensor:
 
 
 @triton.jit
-def reach_of(place: Place, axes: PerAxis, TILE: tl.constexpr, INVERSE: tl.constexpr) -> Reach:
+def windows_of(
+    coord: TileCoord, axes: PerAxis, TILE: tl.constexpr, OWNS_KEYS: tl.constexpr
+) -> Windows:
     firsts: PerAxis = ()
     ends: PerAxis = ()
     halo_first: PerAxis = ()
     halo_end: PerAxis = ()
     for i in tl.static_range(len(TILE)):
-        corner, length = place.corner[i], place.lengths[i]
-        first, end = interval(corner + offsets(TILE, i), length, axes[i], INVERSE)
+        corner, length = coord.corner[i], coord.lengths[i]
+        first, end = interval(corner + offsets(TILE, i), length, axes[i], OWNS_KEYS)
         firsts, ends = firsts + (first,), ends + (end,)
-        halo_first += (interval(corner, length, axes[i], INVERSE)[0],)
-        halo_end += (interval(corner + TILE[i] - 1, length, axes[i], INVERSE)[1],)
-    return Reach(firsts, ends, halo_first, halo_end)
+        halo_first += (interval(corner, length, axes[i], OWNS_KEYS)[0],)
+        halo_end += (interval(corner + TILE[i] - 1, length, axes[i], OWNS_KEYS)[1],)
+    return Windows(firsts, ends, halo_first, halo_end)
 
 
 @triton.jit
-def steps(reach: Reach, TILE: tl.constexpr) -> tl.tensor:
+def steps(windows: Windows, TILE: tl.constexpr) -> tl.tensor:
     """How many tiles cover the halo."""
     count = 1
     for i in tl.static_range(len(TILE)):
-        count *= (reach.halo_end[i] - reach.halo_first[i] + (TILE[i] - 1)) // TILE[i]
+        count *= (windows.halo_end[i] - windows.halo_first[i] + (TILE[i] - 1)) // TILE[i]
     return at_least_one(count)
 
 
@@ -157,14 +159,14 @@ def at_least_one(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def advance(corner: PerAxis, reach: Reach, TILE: tl.constexpr) -> PerAxis:
-    """The corner of the halo's next tile, as an odometer turns."""
+def advance(corner: PerAxis, windows: Windows, TILE: tl.constexpr) -> PerAxis:
+    """The corner of the halo's next tile, in row-major order."""
     result: PerAxis = ()
     carry = True
     for i in tl.static_range(len(TILE) - 1, 0, -1):
         at = corner[i] + tl.where(carry, TILE[i], 0)
-        carry = at >= reach.halo_end[i]
-        result = (tl.where(carry, reach.halo_first[i], at),) + result
+        carry = at >= windows.halo_end[i]
+        result = (tl.where(carry, windows.halo_first[i], at),) + result
     return (corner[0] + tl.where(carry, TILE[0], 0),) + result
 
 
@@ -178,16 +180,20 @@ def before(ends: PerAxis, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def meets(reach: Reach, corner: PerAxis, TILE: tl.constexpr, AXES: tl.constexpr) -> tl.tensor:
-    """On the first AXES axes. A row for each own token, a column for each of the halo's tile."""
-    met = meets_along(reach, corner, TILE, 0)
+def in_window(
+    windows: Windows, corner: PerAxis, TILE: tl.constexpr, AXES: tl.constexpr
+) -> tl.tensor:
+    """The mask over the first AXES axes: a row per own token, a column per halo token."""
+    visible = in_window_along(windows, corner, TILE, 0)
     for i in tl.static_range(1, AXES):
-        met &= meets_along(reach, corner, TILE, i)
-    return met
+        visible &= in_window_along(windows, corner, TILE, i)
+    return visible
 
 
 @triton.jit
-def meets_along(reach: Reach, corner: PerAxis, TILE: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    past_first = offsets(TILE, AXIS)[None, :] + (corner[AXIS] - reach.firsts[AXIS])[:, None]
-    width = reach.ends[AXIS] - reach.firsts[AXIS]
+def in_window_along(
+    windows: Windows, corner: PerAxis, TILE: tl.constexpr, AXIS: tl.constexpr
+) -> tl.tensor:
+    past_first = offsets(TILE, AXIS)[None, :] + (corner[AXIS] - windows.firsts[AXIS])[:, None]
+    width = windows.ends[AXIS] - windows.firsts[AXIS]
     return past_first.to(tl.uint32) < width.to(tl.uint32)[:, None]  # a negative one is huge

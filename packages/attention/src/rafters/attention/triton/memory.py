@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from rafters.attention.triton.arguments import Layout
-from rafters.attention.triton.geometry import PerAxis, Place, offsets
+from rafters.attention.triton.geometry import PerAxis, TileCoord, offsets
 
 
-class Slab(NamedTuple):
+class HeadView(NamedTuple):
     """One dilation group of one head of one image."""
 
     base: Any
@@ -24,20 +24,23 @@ def padded(width: int) -> int:
 
 
 @triton.jit
-def whole_slab(pointer: tl.tensor, layout: Layout, batch: tl.tensor, head: tl.tensor) -> Slab:
-    """Without dilation."""
+def undilated_view(
+    pointer: tl.tensor, layout: Layout, batch: tl.tensor, head: tl.tensor
+) -> HeadView:
     base = pointer + tl.cast(batch, tl.int64) * layout.batch + tl.cast(head, tl.int64) * layout.head
-    return Slab(base, layout.axes, layout.channel)
+    return HeadView(base, layout.axes, layout.channel)
 
 
 @triton.jit
-def slab(pointer: tl.tensor, layout: Layout, place: Place, head: tl.tensor, axes: PerAxis) -> Slab:
-    base = whole_slab(pointer, layout, place.batch, head).base
+def head_view(
+    pointer: tl.tensor, layout: Layout, coord: TileCoord, head: tl.tensor, axes: PerAxis
+) -> HeadView:
+    base = undilated_view(pointer, layout, coord.batch, head).base
     steps: PerAxis = ()
     for i in tl.static_range(len(axes)):
-        base += place.groups[i] * layout.axes[i]
+        base += coord.groups[i] * layout.axes[i]
         steps += (layout.axes[i] * axes[i].dilation.number,)
-    return Slab(base, steps, layout.channel)
+    return HeadView(base, steps, layout.channel)
 
 
 @triton.jit
@@ -52,53 +55,53 @@ def distances(steps: PerAxis, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tokens(slab: Slab, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
+def tokens(view: HeadView, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
     """A pointer to each token's first channel."""
-    return slab.base + distances(slab.steps, corner, TILE)
+    return view.base + distances(view.steps, corner, TILE)
 
 
 @triton.jit
 def _channels(
-    slab: Slab, corner: PerAxis, wanted: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
+    view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     channels = tl.arange(0, padded(WIDTH))[None, :]
-    mask = wanted[:, None]
+    mask = valid[:, None]
     if padded(WIDTH) > WIDTH:
         mask &= channels < WIDTH
-    return tokens(slab, corner, TILE)[:, None] + channels * slab.channel, mask
+    return tokens(view, corner, TILE)[:, None] + channels * view.channel, mask
 
 
 @triton.jit
 def load(
-    slab: Slab, corner: PerAxis, wanted: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
+    view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A row for each token. Those that are not wanted, and the padding, are zero."""
-    pointers, mask = _channels(slab, corner, wanted, TILE, WIDTH)
+    """A row for each token. Those that are not valid, and the padding, are zero."""
+    pointers, mask = _channels(view, corner, valid, TILE, WIDTH)
     return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
-def load_one(slab: Slab, corner: PerAxis, wanted: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def load_one(view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Of a tensor with one value for each token."""
-    return tl.load(tokens(slab, corner, TILE), wanted, other=0)
+    return tl.load(tokens(view, corner, TILE), valid, other=0)
 
 
 @triton.jit
 def store(
-    slab: Slab, corner: PerAxis, wanted: tl.tensor, rows: tl.tensor,
+    view: HeadView, corner: PerAxis, valid: tl.tensor, rows: tl.tensor,
     TILE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    pointers, mask = _channels(slab, corner, wanted, TILE, WIDTH)
+    pointers, mask = _channels(view, corner, valid, TILE, WIDTH)
     tl.store(pointers, rows.to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
-def unhidden(
-    wanted: tl.tensor, mask_ptr: tl.tensor | None, layout: Layout, place: Place, axes: PerAxis,
+def apply_key_mask(
+    valid: tl.tensor, mask_ptr: tl.tensor | None, layout: Layout, coord: TileCoord, axes: PerAxis,
     corner: PerAxis, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The wanted keys that `key_mask` does not hide."""
+    """The valid keys that `key_mask` does not hide."""
     if mask_ptr is not None:
-        mask = slab(mask_ptr, layout, place, place.head, axes)
-        wanted &= load_one(mask, corner, wanted, TILE) != 0
-    return wanted
+        mask = head_view(mask_ptr, layout, coord, coord.head, axes)
+        valid &= load_one(mask, corner, valid, TILE) != 0
+    return valid

@@ -1,18 +1,24 @@
 """Products, logits and probabilities of a pair of tiles.
 
-Every kernel forms a logit by the same operations, and subtracts the maximum or the lse from it
-before any other rounding. So the backward finds the forward's weights however large the logits.
+Every kernel forms a logit by the same operations, and subtracts row_max or the lse from it before
+any other rounding. So the backward finds the forward's probabilities however large the logits.
 """
 
 import triton
 import triton.language as tl
 
 from rafters.attention.triton.arguments import Layout
-from rafters.attention.triton.geometry import PerAxis, Place, Reach, meets, meets_along
+from rafters.attention.triton.geometry import (
+    PerAxis,
+    TileCoord,
+    Windows,
+    in_window,
+    in_window_along,
+)
 from rafters.attention.triton.memory import distances
-from rafters.core.triton_dot import IS_INTERPRETED, narrow_dot, nearest_tf32
+from rafters.core.triton_dot import IS_INTERPRETED, nearest_tf32, tensor_core_dot
 
-NEVER = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -25,14 +31,14 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def product(
-    a: tl.tensor, b: tl.tensor, INVERSE: tl.constexpr = False, LONG: tl.constexpr = 128
+    a: tl.tensor, b: tl.tensor, OWNS_KEYS: tl.constexpr = False, LONG: tl.constexpr = 128
 ) -> tl.tensor:
     """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first, and a fourth for
-    sums of over LONG terms. INVERSE takes the order that gives the transposed product's bits."""
+    sums of over LONG terms. OWNS_KEYS takes the order that gives the transposed product's bits."""
     if b.dtype == tl.float32:
         a_high, a_low = _split(a)
         b_high, b_low = _split(b)
-        if INVERSE:
+        if OWNS_KEYS:
             result = tl.dot(a_high, b_low, input_precision="tf32")
             result = tl.dot(a_low, b_high, result, input_precision="tf32")
         else:
@@ -44,18 +50,18 @@ def product(
             # in the other direction: what is left over is twice the error.
             result += 0.5 * tl.dot(a_high, b_high, small - result, input_precision="tf32")
     else:
-        result = narrow_dot(a, b, None)
+        result = tensor_core_dot(a, b, None)
     return result
 
 
 @triton.jit
-def accumulate(total: tl.tensor, weights: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def accumulate(acc: tl.tensor, p: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Tensor cores truncate their running sum, so float32's is kept outside them."""
     if rows.dtype == tl.float32:
-        total += product(weights, rows)
+        acc += product(p, rows)
     else:
-        total = narrow_dot(weights.to(rows.dtype), rows, total)
-    return total
+        acc = tensor_core_dot(p.to(rows.dtype), rows, acc)
+    return acc
 
 
 @triton.jit
@@ -64,16 +70,16 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite_or_zero(top: tl.tensor) -> tl.tensor:
+def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from logits, given their maximum or lse: that is -inf if they all are."""
-    return tl.where(top == NEVER, 0.0, top)
+    return tl.where(row_max == NEG_INF, 0.0, row_max)
 
 
 @triton.jit
 def bias(
     table_ptr: tl.tensor, layout: Layout, head: tl.tensor, axes: PerAxis,
-    own_corner: PerAxis, corner: PerAxis, met: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, INVERSE: tl.constexpr,
+    own_corner: PerAxis, corner: PerAxis, visible: tl.tensor,
+    OWN: tl.constexpr, OTHER: tl.constexpr, OWNS_KEYS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """For each pair of tokens that meet, the entry at key - query + size - 1."""
     centre = table_ptr + tl.cast(head, tl.int64) * layout.head
@@ -84,9 +90,9 @@ def bias(
         zero, apart = zero + (0,), apart + (corner[i] - own_corner[i],)
     own = distances(layout.axes, zero, OWN)[:, None]
     other = distances(layout.axes, apart, OTHER)[None, :]
-    if INVERSE:
+    if OWNS_KEYS:
         own, other = -own, -other
-    return _gather(centre - own, other, met)
+    return _gather(centre - own, other, visible)
 
 
 @triton.constexpr_function
@@ -110,51 +116,55 @@ def _gather_ptx(dtype: tl.dtype, offset: tl.dtype) -> tuple[str, str]:
 
 
 @triton.jit
-def _gather(rows: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _gather(rows: tl.tensor, columns: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """What `rows + columns` point to, as float32; -inf where not wanted.
 
     `tl.load` would take every element through shared memory on its way to the logits' registers.
     """
     if IS_INTERPRETED:
-        values = tl.load(rows + columns, wanted, other=NEVER).to(tl.float32)
+        values = tl.load(rows + columns, valid, other=NEG_INF).to(tl.float32)
     else:
         PTX: tl.constexpr = _gather_ptx(rows.dtype.element_ty, columns.dtype)
-        operands = [rows.to(tl.int64), columns, wanted.to(tl.int32)]
+        operands = [rows.to(tl.int64), columns, valid.to(tl.int32)]
         values = tl.inline_asm_elementwise(PTX[0], PTX[1], operands, tl.float32, True, 1)
     return values
 
 
 @triton.jit
 def _in_windows(
-    products: tl.tensor, scale: tl.tensor, reach: Reach, corner: PerAxis, TILE: tl.constexpr
+    products: tl.tensor, scale: tl.tensor, windows: Windows, corner: PerAxis, TILE: tl.constexpr
 ) -> tl.tensor:
     """The last axis's mask is added, which joins the scaling in one instruction."""
     LAST: tl.constexpr = len(TILE) - 1
-    result = tl.fma(products, scale, tl.where(meets_along(reach, corner, TILE, LAST), 0.0, NEVER))
+    result = tl.fma(
+        products, scale, tl.where(in_window_along(windows, corner, TILE, LAST), 0.0, NEG_INF)
+    )
     if LAST > 0:
-        result = tl.where(meets(reach, corner, TILE, LAST), result, NEVER)
+        result = tl.where(in_window(windows, corner, TILE, LAST), result, NEG_INF)
     return result
 
 
 @triton.jit
 def logits(
-    own: tl.tensor, other: tl.tensor, scale: tl.tensor, own_wanted: tl.tensor, wanted: tl.tensor,
+    own: tl.tensor, other: tl.tensor, scale: tl.tensor, own_valid: tl.tensor, valid: tl.tensor,
     rpb_ptr: tl.tensor | None, rpb_layout: Layout, head: tl.tensor,
-    place: Place, reach: Reach, corner: PerAxis, axes: PerAxis,
-    OWN: tl.constexpr, OTHER: tl.constexpr, INVERSE: tl.constexpr, MASKED: tl.constexpr,
+    coord: TileCoord, windows: Windows, corner: PerAxis, axes: PerAxis,
+    OWN: tl.constexpr, OTHER: tl.constexpr, OWNS_KEYS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A row for each own token; -inf where the query does not see the key."""
-    result = product(own, tl.trans(other), INVERSE)
+    result = product(own, tl.trans(other), OWNS_KEYS)
     if rpb_ptr is not None:
-        met = meets(reach, corner, OTHER, len(OTHER)) & own_wanted[:, None]
-        home = place.corner
-        added = bias(rpb_ptr, rpb_layout, head, axes, home, corner, met, OWN, OTHER, INVERSE)
+        visible = in_window(windows, corner, OTHER, len(OTHER)) & own_valid[:, None]
+        own_corner = coord.corner
+        added = bias(
+            rpb_ptr, rpb_layout, head, axes, own_corner, corner, visible, OWN, OTHER, OWNS_KEYS
+        )
         result = tl.fma(result, scale, added)
     else:
-        result = _in_windows(result, scale, reach, corner, OTHER)
+        result = _in_windows(result, scale, windows, corner, OTHER)
     if MASKED:
-        shown = own_wanted[:, None] if INVERSE else by_column(wanted)[None, :]
-        result = tl.where(shown, result, NEVER)
+        unmasked = own_valid[:, None] if OWNS_KEYS else by_column(valid)[None, :]
+        result = tl.where(unmasked, result, NEG_INF)
     return result
 
 
@@ -172,7 +182,7 @@ def _first(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def plain_logits(
-    own: tl.tensor, other: tl.tensor, scale: tl.tensor, wanted: tl.tensor, INVERSE: tl.constexpr
+    own: tl.tensor, other: tl.tensor, scale: tl.tensor, valid: tl.tensor, OWNS_KEYS: tl.constexpr
 ) -> tl.tensor:
-    """Those of additional keys, which have neither window nor bias."""
-    return tl.where(wanted[None, :], product(own, tl.trans(other), INVERSE) * scale, NEVER)
+    """Those of extra keys, which have neither window nor bias."""
+    return tl.where(valid[None, :], product(own, tl.trans(other), OWNS_KEYS) * scale, NEG_INF)

@@ -9,14 +9,14 @@ from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.integers import ceil_div, next_power_of_two
+from rafters.core.tuning import tuning
 
 Shape = tuple[int, ...]
 
 
 class Sizes(NamedTuple):
-    own: int
-    other: int
-    """Tokens in a program's own tile, and in each tile of its halo."""
+    own: int  # tokens in a program's own tile
+    other: int  # and in each tile of its halo
     warps: int
     stages: int
 
@@ -29,46 +29,7 @@ class Tiling(NamedTuple):
 
 
 _KERNELS = ("forward", "dq", "dkdv")
-_TINY, _SMALL, _ANY = 32, 511, MAX_BLOCKS
 _LONGEST_AXIS = 2**30  # positions are 32-bit, and some sums hold two
-
-# By bytes per element and padded head dim: the most keys in a window, then the sizes of each of
-# `_KERNELS`. The fastest of a sweep on an H200. From 64 own tokens, Hopper uses `wgmma`.
-_TUNED = {
-    (2, 32): [
-        (_SMALL, (32, 32, 1, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
-        (_ANY, (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    ],
-    (2, 64): [
-        (_SMALL, (64, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
-        (_ANY, (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    ],
-    (2, 128): [
-        (_TINY, (16, 16, 1, 3), (16, 16, 1, 3), (16, 32, 2, 3)),
-        (_SMALL, (64, 32, 4, 3), (64, 16, 4, 3), (64, 32, 4, 3)),
-        (_ANY, (64, 64, 4, 3), (64, 64, 4, 2), (128, 64, 8, 3)),
-    ],
-    (2, 256): [(_ANY, (64, 32, 4, 2), (16, 32, 2, 2), (32, 32, 4, 2))],
-    (4, 32): [(_ANY, (16, 16, 1, 2), (32, 16, 1, 2), (32, 16, 1, 2))],
-    (4, 64): [(_ANY, (16, 16, 1, 2), (16, 16, 1, 2), (16, 16, 1, 2))],
-    (4, 128): [
-        (_SMALL, (16, 16, 1, 2), (16, 16, 2, 2), (16, 16, 2, 1)),
-        (_ANY, (32, 32, 4, 2), (16, 32, 4, 2), (16, 32, 4, 2)),
-    ],
-    (4, 256): [(_ANY, (16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1))],
-}
-# For any kernel. They need no `wgmma`, and under 99 KiB of shared memory.
-_MODEST = {
-    (2, 32): (32, 32, 2, 3),
-    (2, 64): (32, 32, 2, 3),
-    (2, 128): (16, 32, 2, 2),
-    (2, 256): (16, 32, 4, 2),
-    (4, 32): (16, 32, 2, 2),
-    (4, 64): (16, 32, 2, 2),
-    (4, 128): (16, 32, 4, 1),
-    (4, 256): (16, 16, 4, 1),
-}
-
 _AXIS_COST = 4  # to a mask, in positions along an axis
 _START_COST = 2.0  # of a program, in steps through its halo
 _LOAD_COST = 0.3  # the share of a step that depends on how many of its tokens are in the halo
@@ -85,13 +46,14 @@ def refusal(problem: Problem) -> str | None:
 
 
 def has_small_window(problem: Problem) -> bool:
-    return prod(w.size for w in problem.windows) <= _SMALL
+    most: int = tuning(problem.gpu, "triton_attention").small_window
+    return prod(w.size for w in problem.windows) <= most
 
 
 def choose(problem: Problem, kernel: str) -> Tiling:
-    """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
+    """`kernel` is one of `_KERNELS`, "drpb" or "dextra"."""
     sizes = _sizes(problem, kernel)
-    if kernel == "dmore":
+    if kernel == "dextra":
         return against_all_queries(sizes, len(problem.windows))
     return Tiling(*best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
 
@@ -107,16 +69,18 @@ def squarest(tokens: int, rank: int) -> Shape:
 
 def _sizes(problem: Problem, kernel: str) -> Sizes:
     widths = [max(16, next_power_of_two(dim)) for dim in (problem.dim, problem.value_dim)]
-    kind = problem["q"].dtype.itemsize, max(32, *widths)
-    modest, keys = Sizes(*_MODEST[kind]), prod(w.size for w in problem.windows)
-    if kernel not in _KERNELS or (problem.operands["rpb"] and kind == (2, 32) and keys <= _SMALL):
+    itemsize, dim = problem["q"].dtype.itemsize, max(32, *widths)
+    tuned, keys = tuning(problem.gpu, "triton_attention"), prod(w.size for w in problem.windows)
+    modest = Sizes(*next(row[2] for row in tuned.modest if row[:2] == [itemsize, dim]))
+    is_small = (itemsize, dim) == (2, 32) and has_small_window(problem)
+    is_safe = itemsize == 4 or _is_regular(problem, widths)
+    if kernel not in _KERNELS or (is_small and problem.operands["rpb"]) or not is_safe:
         return modest
-    is_hopper = problem.gpu is None or problem.gpu.is_hopper
-    if not is_hopper and kind[1] >= 128:  # others may have less than half its shared memory
-        keys = min(keys, _SMALL)
-    row = next((row for row in _TUNED[kind] if keys <= row[0]), _TUNED[kind][-1])
-    tuned = Sizes(*row[1:][_KERNELS.index(kernel)])
-    return tuned if _is_regular(problem, widths) or kind[0] == 4 else modest
+    if dim > tuned.large_tiles_max_dim:
+        keys = min(keys, tuned.small_window)
+    rows = [row[2:] for row in tuned.tiles if row[:2] == [itemsize, dim]]
+    _, *sizes = next((row for row in rows if keys <= row[0]), rows[-1])
+    return Sizes(*sizes[_KERNELS.index(kernel)])
 
 
 def _is_regular(problem: Problem, widths: list[int]) -> bool:
@@ -125,7 +89,7 @@ def _is_regular(problem: Problem, widths: list[int]) -> bool:
     Where layouts mix, Triton 3.6's ptxas (12.8) can build a `wgmma` descriptor from a register
     that it never set, and the result is silently wrong.
     """
-    names = ("q", "k", "v", "more_k", "more_v", "out", "grad")
+    names = ("q", "k", "v", "extra_k", "extra_v", "out", "grad")
     operands = filter(None, map(problem.operands.get, names))
     is_one_swizzle = widths[0] == widths[1] or min(widths) >= 64
     return is_one_swizzle and all(x.is_packed for x in operands)
@@ -139,9 +103,8 @@ def best_shapes(windows: tuple[Window, ...], own: int, other: int) -> tuple[Shap
     third = [sizes[0], *long[1:]] if len(sizes) == 3 else [max(size, 14) for size in sizes]
     typical = (long, [max(size, 8) for size in sizes], third)
     candidates = [_best_for(_groups(windows, lengths), own, other) for lengths in typical]
-    actual = _groups(
-        windows, [min(w.group_length(), n) for w, n in zip(windows, long, strict=True)]
-    )
+    lengths = [min(w.group_length(), n) for w, n in zip(windows, long, strict=True)]
+    actual = _groups(windows, lengths)
     return min(candidates, key=lambda shapes: _cost(actual, *shapes))
 
 

@@ -19,32 +19,32 @@ from rafters.core.plan_cache import Options
 _SLOTS = "[batch, heads, *grid, the window's keys + the additional ones]"
 
 
-def check_qk(rank: int, q: Any, k: Any, rpb: Any, more: Any, *window: Any) -> Options:
+def check_qk(rank: int, q: Any, k: Any, rpb: Any, extra: Any, *window: Any) -> Options:
     checked = _checked_window(rank, f"na{rank}d_qk", "query", q, *window)
     _check_beside("key", k, q.shape, "query's", "query", q)
     check_bias(rpb, q.shape[1], checked[0], q)
-    _check_additional("additional_keys", more, "query", q)
+    _check_additional("additional_keys", extra, "query", q)
     return checked
 
 
-def check_av(rank: int, attn: Any, v: Any, more: Any, *window: Any) -> Options:
+def check_av(rank: int, attn: Any, v: Any, extra: Any, *window: Any) -> Options:
     checked = _checked_window(rank, f"na{rank}d_av", "value", v, *window)
-    _check_additional("additional_values", more, "value", v)
-    _check_beside("attn", attn, scores_shape(v, more, checked[0]), _SLOTS, "value", v)
+    _check_additional("additional_values", extra, "value", v)
+    _check_beside("attn", attn, scores_shape(v, extra, checked[0]), _SLOTS, "value", v)
     return checked
 
 
 def check_qk_backward(rank: int, *arguments: Any) -> Options:
-    q, k, rpb, more, grad, *window, needs_drpb = arguments
-    checked = check_qk(rank, q, k, rpb, more, *window)
-    _check_beside("grad", grad, scores_shape(k, more, checked[0]), _SLOTS, "query", q)
+    q, k, rpb, extra, grad, *window, needs_drpb = arguments
+    checked = check_qk(rank, q, k, rpb, extra, *window)
+    _check_beside("grad", grad, scores_shape(k, extra, checked[0]), _SLOTS, "query", q)
     if needs_drpb and rpb is None:
         raise ValueError("needs_drpb=True, and there is no rpb")
     return (*checked, needs_drpb)
 
 
-def check_av_backward(rank: int, attn: Any, v: Any, more: Any, grad: Any, *window: Any) -> Options:
-    checked = check_av(rank, attn, v, more, *window)
+def check_av_backward(rank: int, attn: Any, v: Any, extra: Any, grad: Any, *window: Any) -> Options:
+    checked = check_av(rank, attn, v, extra, *window)
     _check_beside("grad", grad, v.shape, "value's", "value", v)
     return checked
 
@@ -60,11 +60,11 @@ def _checked_window(
     return size, dilation, causal
 
 
-def _check_additional(name: str, more: Any, anchor: str, x: Tensor) -> None:
-    if more is not None:
-        check_tensor(name, more)
-        shape = (*x.shape[:2], more.shape[2] if more.ndim > 2 else 1, x.shape[-1])
-        _check_beside(name, more, shape, "[batch, heads, tokens, dim]", anchor, x)
+def _check_additional(name: str, extra: Any, anchor: str, x: Tensor) -> None:
+    if extra is not None:
+        check_tensor(name, extra)
+        shape = (*x.shape[:2], extra.shape[2] if extra.ndim > 2 else 1, x.shape[-1])
+        _check_beside(name, extra, shape, "[batch, heads, tokens, dim]", anchor, x)
 
 
 def _check_beside(name: str, x: Any, shape: Any, meaning: str, anchor: str, first: Tensor) -> None:

@@ -20,16 +20,16 @@ def _options(size: Any, dilation: Any, is_causal: Any) -> tuple[Any, ...]:
 
 
 def scores(
-    rank: int, q: Any, k: Any, rpb: Any, more: Any, window: tuple[Any, ...], backend: str
+    rank: int, q: Any, k: Any, rpb: Any, extra: Any, window: tuple[Any, ...], backend: str
 ) -> Tensor:
-    q, k, more = cast_down(q, k, more)
-    return QK[rank].call((q, k, rpb, more), _options(*window), backend)  # type: ignore[no-any-return]
+    q, k, extra = cast_down(q, k, extra)
+    return QK[rank].call((q, k, rpb, extra), _options(*window), backend)  # type: ignore[no-any-return]
 
 
 def weighted_sum(
-    rank: int, attn: Any, v: Any, more: Any, window: tuple[Any, ...], backend: str
+    rank: int, attn: Any, v: Any, extra: Any, window: tuple[Any, ...], backend: str
 ) -> Tensor:
-    return AV[rank].call(cast_down(attn, v, more), _options(*window), backend)  # type: ignore[no-any-return]
+    return AV[rank].call(cast_down(attn, v, extra), _options(*window), backend)  # type: ignore[no-any-return]
 
 
 def na1d_qk(

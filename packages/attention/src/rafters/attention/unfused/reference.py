@@ -21,14 +21,14 @@ PerAxis = Sequence[int]
 class _Box:
     """Moves values between some queries' slots and a matrix of those queries by their keys."""
 
-    def __init__(self, images: slice, spans: boxes.Box, keys: Tensor, more: Tensor | None) -> None:
+    def __init__(self, images: slice, spans: boxes.Box, keys: Tensor, extra: Tensor | None) -> None:
         self._spans, self._device, self._dtype = spans, keys.device, arithmetic(keys)
         self.queries, self.keys = ((images, slice(None), *own) for own in boxes.tokens(spans))
         self.images = images
         self.k = keys[self.keys].flatten(2, -2).to(self._dtype)
         self.near = self.k.shape[2]
-        if more is not None:
-            self.k = torch.cat([self.k, more[images].to(self._dtype)], 2)
+        if extra is not None:
+            self.k = torch.cat([self.k, extra[images].to(self._dtype)], 2)
 
         slots, columns, used = [], [], []
         for span in spans:
@@ -66,35 +66,35 @@ class _Box:
         return torch.cat([near, rows[..., self.window :]], -1)
 
 
-def _boxes(keys: Tensor, more: Tensor | None, window: Sequence[PerAxis]) -> Iterator[_Box]:
+def _boxes(keys: Tensor, extra: Tensor | None, window: Sequence[PerAxis]) -> Iterator[_Box]:
     batches, heads, *grid, _ = keys.shape
     for images, spans in boxes.boxes(unstrided_windows(grid, *window), batches, heads):  # type: ignore[arg-type]
-        yield _Box(images, spans, keys, more)
+        yield _Box(images, spans, keys, extra)
 
 
-def scores_shape(key: Tensor, more: Tensor | None, size: PerAxis) -> tuple[int, ...]:
-    return (*key.shape[:-1], prod(size) + (0 if more is None else more.shape[2]))
+def scores_shape(key: Tensor, extra: Tensor | None, size: PerAxis) -> tuple[int, ...]:
+    return (*key.shape[:-1], prod(size) + (0 if extra is None else extra.shape[2]))
 
 
-def qk(q: Tensor, k: Tensor, rpb: Tensor | None, more: Tensor | None, *window: PerAxis) -> Tensor:
-    return _scores(q, k, rpb, more, window, -inf)
+def qk(q: Tensor, k: Tensor, rpb: Tensor | None, extra: Tensor | None, *window: PerAxis) -> Tensor:
+    return _scores(q, k, rpb, extra, window, -inf)
 
 
-def av(attn: Tensor, v: Tensor, more: Tensor | None, *window: PerAxis) -> Tensor:
-    out = batched_like_all((v, attn, more)).new_empty(v.shape, dtype=v.dtype)
+def av(attn: Tensor, v: Tensor, extra: Tensor | None, *window: PerAxis) -> Tensor:
+    out = batched_like_all((v, attn, extra)).new_empty(v.shape, dtype=v.dtype)
     with without_autocast(v):
-        for box in _boxes(v, more, window):
+        for box in _boxes(v, extra, window):
             put(out, box.queries, box.matrix(attn) @ box.k)
     return out
 
 
 def qk_backward(
-    q: Tensor, k: Tensor, rpb: Tensor | None, more: Tensor | None, grad: Tensor,
+    q: Tensor, k: Tensor, rpb: Tensor | None, extra: Tensor | None, grad: Tensor,
     size: PerAxis, dilation: PerAxis, causal: PerAxis, needs_drpb: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of q and k, then of the additional keys and of `rpb` where there are any."""
     window = (size, dilation, causal)
-    results = (av(grad, k, more, *window), *_spread(grad, q, k, more, window))
+    results = (av(grad, k, extra, *window), *_spread(grad, q, k, extra, window))
     if rpb is None or not needs_drpb:
         return results
     table = batched_like_all((grad,)).new_zeros(rpb.shape, dtype=arithmetic(k))
@@ -105,34 +105,34 @@ def qk_backward(
 
 
 def av_backward(
-    attn: Tensor, v: Tensor, more: Tensor | None, grad: Tensor, *window: PerAxis
+    attn: Tensor, v: Tensor, extra: Tensor | None, grad: Tensor, *window: PerAxis
 ) -> tuple[Tensor, ...]:
     """The gradients of attn and v, then of the additional values if there are any."""
-    return (_scores(grad, v, None, more, window, 0.0), *_spread(attn, grad, v, more, window))
+    return (_scores(grad, v, None, extra, window, 0.0), *_spread(attn, grad, v, extra, window))
 
 
 def _scores(
-    x: Tensor, keys: Tensor, rpb: Tensor | None, more: Tensor | None,
+    x: Tensor, keys: Tensor, rpb: Tensor | None, extra: Tensor | None,
     window: Sequence[PerAxis], spare: float,
 ) -> Tensor:  # fmt: skip
-    shape = scores_shape(keys, more, window[0])
-    out = batched_like_all((x, keys, rpb, more)).new_empty(shape, dtype=keys.dtype)
+    shape = scores_shape(keys, extra, window[0])
+    out = batched_like_all((x, keys, rpb, extra)).new_empty(shape, dtype=keys.dtype)
     with without_autocast(keys):
-        for box in _boxes(keys, more, window):
+        for box in _boxes(keys, extra, window):
             put(out, box.queries, box.scores(x, spare, rpb))
     return out
 
 
 def _spread(
-    attn: Tensor, x: Tensor, keys: Tensor, more: Tensor | None, window: Sequence[PerAxis]
+    attn: Tensor, x: Tensor, keys: Tensor, extra: Tensor | None, window: Sequence[PerAxis]
 ) -> list[Tensor]:
     """For each key, and each additional one, the weighted sum of its queries' rows of `x`."""
     like, dtype = batched_like_all((x, attn)), arithmetic(keys)
-    sums = [like.new_zeros(own.shape, dtype=dtype) for own in (keys, more) if own is not None]
+    sums = [like.new_zeros(own.shape, dtype=dtype) for own in (keys, extra) if own is not None]
     with without_autocast(keys):
-        for box in _boxes(keys, more, window):
-            part, total = box.matrix(attn).mT @ box.rows(x), sums[0][box.keys]
-            total += part[:, :, : box.near].reshape(total.shape)
-            if more is not None:
+        for box in _boxes(keys, extra, window):
+            part, acc = box.matrix(attn).mT @ box.rows(x), sums[0][box.keys]
+            acc += part[:, :, : box.near].reshape(acc.shape)
+            if extra is not None:
                 sums[1][box.images].add_(part[:, :, box.near :])
-    return [total.to(keys.dtype).contiguous() for total in sums]
+    return [acc.to(keys.dtype).contiguous() for acc in sums]

@@ -32,9 +32,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _qk_backward(operator: Operator[Any], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, rpb, more = ctx.saved_tensors
+    q, k, rpb, extra = ctx.saved_tensors
     needs_drpb = rpb is not None and ctx.needs_input_grad[2]
-    dq, dk, *rest = operator.call((q, k, rpb, more, grad), (*ctx.options, needs_drpb), ctx.family)
+    dq, dk, *rest = operator.call((q, k, rpb, extra, grad), (*ctx.options, needs_drpb), ctx.family)
     drpb = rest.pop() if needs_drpb else None
     return (dq, dk, drpb, *(rest or [None]), *[None] * 4)
 
@@ -51,9 +51,9 @@ def _operator(
     return Operator(
         f"na{rank}d_{name}",
         schema,
-        table=dispatch.table(definition),
+        table=dispatch.table(name),
         check=partial(check, rank),
-        describe=partial(problem.describe, inputs),
+        describe=partial(problem.describe, inputs, definition),
         reference=definition,
         **rest,
     )
@@ -66,7 +66,9 @@ def _register_qk(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_QK}, Tensor grad, {_WINDOW}, bool needs_drpb, str backend) -> Tensor[]",
         problem.QK_BACKWARD_INPUTS,
         checks.check_qk_backward,
-        fake=lambda q, k, rpb, more, *rest: _empty_like_each(q, k, more, rpb if rest[-1] else None),
+        fake=lambda q, k, rpb, extra, *rest: _empty_like_each(
+            q, k, extra, rpb if rest[-1] else None
+        ),
     )
     forward = _operator(
         rank,
@@ -74,7 +76,7 @@ def _register_qk(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_QK}, {_WINDOW}, str backend) -> Tensor",
         problem.QK_INPUTS,
         checks.check_qk,
-        fake=lambda q, k, rpb, more, size, *_: q.new_empty(reference.scores_shape(k, more, size)),
+        fake=lambda q, k, rpb, extra, size, *_: q.new_empty(reference.scores_shape(k, extra, size)),
         axes=partial(_axes, rank, has_bias=True),
         setup_context=_save,
         backward=partial(_qk_backward, gradient),

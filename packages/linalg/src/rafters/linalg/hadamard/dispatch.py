@@ -4,17 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rafters.core.backend import Backend, imported_on_use, kernel_row
-from rafters.core.plan import Plan, TorchPlan
-from rafters.linalg.hadamard.cuda import plans
+from rafters.core.backend import TORCH, Backend, imported_on_use, kernel_row
+from rafters.linalg.hadamard.cuda import launch
 from rafters.linalg.hadamard.problem import Problem
-
-
-def _torch(problem: Problem) -> Plan:
-    return TorchPlan(problem.definition)
-
-
-_kernel = partial(kernel_row, _torch)
 
 
 def _extreme_scale(problem: Problem) -> str | None:
@@ -27,25 +19,28 @@ def _extreme_scale(problem: Problem) -> str | None:
 def _cuda(
     name: str, split: Callable[[Problem], Any], *refusals: Any, **preferred: Any
 ) -> Backend[Problem]:
-    return _kernel(
+    return kernel_row(
         name,
-        lambda problem: plans.plan(split(problem)),
+        lambda problem: launch.launches(split(problem)),
         _extreme_scale,
         *refusals,
-        lambda problem: plans.refusal(split(problem)),
+        lambda problem: launch.refusal(split(problem)),
         **preferred,
     )
 
 
-_triton = partial(imported_on_use, "rafters.linalg.hadamard.triton.plans")
+_triton = partial(imported_on_use, "rafters.linalg.hadamard.triton.launch")
 
 TABLE = (
     _cuda(
-        "cuda.cluster", plans.in_clusters, plans.cluster_refusal, preferred=plans.cluster_is_fastest
+        "cuda.cluster",
+        launch.in_clusters,
+        launch.cluster_refusal,
+        preferred=launch.cluster_is_preferred,
     ),
-    _cuda("cuda.tile", plans.in_tiles),
-    _cuda("cuda.passes", plans.in_passes),
-    _kernel("triton.tile", _triton("in_tiles"), _extreme_scale, _triton("tile_refusal")),
-    _kernel("triton.passes", _triton("in_passes"), _extreme_scale, _triton("passes_refusal")),
-    Backend("torch", _torch),
+    _cuda("cuda.tile", launch.in_tiles),
+    _cuda("cuda.passes", launch.in_passes),
+    kernel_row("triton.tile", _triton("in_tiles"), _extreme_scale, _triton("tile_refusal")),
+    kernel_row("triton.passes", _triton("in_passes"), _extreme_scale, _triton("passes_refusal")),
+    TORCH,
 )

@@ -69,7 +69,8 @@ def default_order(size: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def default_base(order: int) -> Table:
-    return Table((order, order), _matrix(order).astype(np.float32).tobytes())
+    entries = _matrix(order).astype(np.float32).tobytes()
+    return Table("default base", torch.float32, (order, order), (order, 1), entries=entries)
 
 
 def _matrix(order: int) -> _Matrix:

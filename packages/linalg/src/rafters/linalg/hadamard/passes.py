@@ -8,17 +8,15 @@ pass's segment also spans the lowest bits, untransformed, so that it reads whole
     index in a segment                      | transformed | skipped |
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
 import torch
 
 from rafters.core.integers import clamp, log2, round_up
-from rafters.core.launch import Launch
-from rafters.core.layout import View, contiguous_strides, merged_axes
-from rafters.core.plan import Buffer, ChainPlan, Step
-from rafters.linalg.hadamard.problem import Problem, Strided
+from rafters.core.layout import TensorSpec, merge_batch_axes
+from rafters.linalg.hadamard.problem import Problem
 from rafters.linalg.hadamard.transform import Quantizer
 
 _TILE_BITS = 13
@@ -28,11 +26,10 @@ _LINE_BITS = 5
 @dataclass(frozen=True)
 class Pass:
     problem: Problem
-    source: Strided
-    target: Strided
-    bits: int
-    """A segment has `order << bits` elements."""
-    base: Strided | None
+    source: TensorSpec
+    target: TensorSpec
+    bits: int  # a segment has `order << bits` elements
+    base: TensorSpec | None
     skipped: int = 0
     gap: int = 0
     quantizer: Quantizer | None = None
@@ -54,9 +51,9 @@ class Pass:
         return self.target.name != "partial"
 
     @property
-    def signs(self) -> Strided | None:
+    def signs(self) -> TensorSpec | None:
         applies = self.is_last if self.problem.transform.inverse else self.is_first
-        return self.problem.inputs.get("signs") if applies else None
+        return self.problem.tensors.get("signs") if applies else None
 
     @property
     def is_padded(self) -> bool:
@@ -73,28 +70,35 @@ class Pass:
         return before if self.is_first else 1.0, after if self.is_last else 1.0
 
     @property
-    def tensors(self) -> list[str | None]:
-        """What a kernel gets: source, target, signs, base and scales."""
-        named = (self.source, self.target, self.signs, self.base)
-        return [*(x.name if x else None for x in named), "scales" if self.quantizer else None]
+    def pointers(self) -> dict[str, TensorSpec | None]:
+        scales = self.problem.tensors["scales"] if self.quantizer else None
+        return {
+            "source": self.source,
+            "target": self.target,
+            "signs": self.signs,
+            "base": self.base,
+            "scales": scales,
+        }
 
-    def segments(self) -> "Segments":
+    def segments(self) -> list[TensorSpec]:
+        """The source, the target and the column numbers, with a row for each segment."""
         problem, span = self.problem, self.size << self.gap
-        shape = (*problem.shape[:-1], _padded_shape(problem)[-1] // span, 1 << self.gap)
+        *batch, width = _padded_shape(problem)
         needs_columns = int(bool(self.signs) or self.is_padded)
-        columns = Strided("columns", torch.int64, (*[0] * (len(problem.shape) - 1), needs_columns))
-        tensors = (self.source, self.target, columns)
-        strides = [
-            (*x.strides[:-1], x.strides[-1] * span, x.strides[-1] << self.skipped) for x in tensors
-        ]
-        sizes, steps = merged_axes(shape, strides)
-        views = (
-            View(x.dtype, x.strides[-1] if problem.width > 1 else 1, step, x.misalignment)
-            for x, step in zip(tensors, steps, strict=True)
-        )
-        return Segments(sizes, *views)
+        columns = TensorSpec("columns", torch.int64, (), (*[0] * len(batch), needs_columns))
 
-    def run_length(self, view: View) -> int:
+        def as_segments(x: TensorSpec) -> TensorSpec:
+            *outer, step = x.strides
+            strides = (*outer, step * span, step << self.skipped, step if problem.width > 1 else 1)
+            return replace(x, shape=(*batch, width // span, 1 << self.gap, 1), strides=strides)
+
+        return merge_batch_axes(*map(as_segments, (self.source, self.target, columns)))
+
+    @property
+    def segment_count(self) -> int:
+        return prod(_padded_shape(self.problem)) // self.size
+
+    def pack_size(self, view: TensorSpec) -> int:
         """How many columns of a tensor one aligned access can take."""
         if view.column_stride != 1:
             return 1
@@ -102,47 +106,28 @@ class Pass:
         limits = (view.misalignment // itemsize, self.problem.width, *view.batch_strides)
         return gcd(16 // itemsize, contiguous, *limits)
 
-    def sign_run_length(self) -> int:
-        signs = self.signs
-        if signs is None:
-            return 1
-        return self.run_length(View(signs.dtype, signs.strides[0], (), signs.misalignment))
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Where each segment starts: in the source, in the target, and as a column."""
-
-    sizes: tuple[int, ...]
-    """Innermost first."""
-    source: View
-    target: View
-    columns: View
-
-    @property
-    def count(self) -> int:
-        return prod(self.sizes)
+    def sign_pack_size(self) -> int:
+        return self.pack_size(self.signs) if self.signs else 1
 
 
 def single_pass(problem: Problem) -> Pass:
-    if quantizer := problem.quantizer:
-        target = problem.contiguous("codes", quantizer.dtype)
-    else:
-        target = problem.inputs.get("out") or problem.contiguous("out", problem.x.dtype)
-    return Pass(problem, problem.x, target, problem.transform.bits, problem.base, 0, 0, quantizer)
+    target = problem.tensors["codes" if problem.quantizer else "out"]
+    return Pass(
+        problem, problem.x, target, problem.transform.bits, problem.base, 0, 0, problem.quantizer
+    )
 
 
 def unfused_pass(problem: Problem) -> Pass:
     """The single pass, less its quantisation."""
     if not problem.quantizer:
         return single_pass(problem)
-    target = problem.contiguous("rotated", problem.x.dtype)
+    target = TensorSpec.contiguous("rotated", problem.x.dtype, problem.x.shape)
     return replace(single_pass(problem), target=target, quantizer=None)
 
 
 def several_passes(problem: Problem) -> list[Pass]:
     whole = unfused_pass(problem)
-    partial = Strided("partial", torch.float32, contiguous_strides(_padded_shape(problem)))
+    partial = TensorSpec.contiguous("partial", torch.float32, _padded_shape(problem))
     passes = [replace(each, source=partial, target=partial) for each in _split(whole)]
     passes[0] = replace(passes[0], source=whole.source)
     passes[-1] = replace(passes[-1], target=whole.target)
@@ -163,20 +148,5 @@ def _split(whole: Pass) -> Iterator[Pass]:
         yield replace(whole, bits=bits + skipped, skipped=skipped, gap=done - skipped)
 
 
-def chained(
-    problem: Problem, steps: Sequence[Step], quantize: Callable[[Problem, Quantizer], Launch]
-) -> ChainPlan:
-    """`quantize` follows if no step does that. It gets the rotated values, codes and scales."""
-    scratch = {
-        "partial": Buffer(_padded_shape(problem), torch.float32, problem.device),
-        "rotated": problem.buffer(problem.x.dtype),
-        "tickets": Buffer((1,), torch.int32, problem.device, cleared=True),
-    }
-    used = {name for step in steps for name in step.tensors}
-    if problem.quantizer and "rotated" in used:
-        steps = [*steps, Step(quantize(problem, problem.quantizer), ["rotated", "codes", "scales"])]
-    return problem.chain(steps, {name: scratch[name] for name in scratch if name in used})
-
-
 def _padded_shape(problem: Problem) -> tuple[int, ...]:
-    return (*problem.shape[:-1], round_up(problem.width, problem.transform.size))
+    return (*problem.x.shape[:-1], round_up(problem.width, problem.transform.size))

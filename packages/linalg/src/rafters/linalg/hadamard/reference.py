@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from rafters.core.torch_private import constant_when_traced
 from rafters.linalg.hadamard.matrices import default_base
-from rafters.linalg.hadamard.transform import LEAST_PEAK, Call, Quantizer, Transform
+from rafters.linalg.hadamard.transform import LEAST_AMAX, Call, Quantizer, Transform
 
 
 def results(call: Call) -> Any:
@@ -49,13 +49,13 @@ def apply(x: Tensor, signs: Tensor | None, base: Tensor | None, transform: Trans
 
 def quantize(y: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
     groups = y.unflatten(-1, (y.shape[-1] // quantizer.group_size, quantizer.group_size))
-    peaks = groups.abs().amax(-1).float()
+    amaxes = groups.abs().amax(-1).float()
     # On a GPU, PyTorch would multiply by the reciprocal of a plain number.
-    scales = peaks.clamp(min=LEAST_PEAK) / torch.full_like(peaks, quantizer.limit)
+    scales = amaxes.clamp(min=LEAST_AMAX) / torch.full_like(amaxes, quantizer.limit)
     if quantizer.pow2_scale:
         fractions = scales.frexp().mantissa
         scales = torch.where(fractions == 0.5, scales, scales / fractions)
-    scales = torch.where(peaks.isfinite(), scales, torch.nan)
+    scales = torch.where(amaxes.isfinite(), scales, torch.nan)
 
     codes = (groups / scales[..., None]).clamp(-quantizer.limit, quantizer.limit)
     if quantizer.dtype == torch.int8:

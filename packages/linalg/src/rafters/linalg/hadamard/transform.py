@@ -11,7 +11,7 @@ from torch import Tensor
 from rafters.core.integers import is_power_of_two, log2, next_power_of_two
 from rafters.linalg.hadamard.matrices import default_order, is_known
 
-LEAST_PEAK = 1e-4
+LEAST_AMAX = 1e-4
 CODE_LIMITS = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 _ORDINARY_SCALES = (2.0**-80, 2.0**80)
 

@@ -1,69 +1,73 @@
-"""Which of cuBLAS and our kernels is faster on Hopper, by estimates in microseconds.
-
-Their constants are fitted to an H100's times on some thousand random shapes. Four in five estimates
-are within about a quarter of the time, so a close call goes to cuBLAS.
-"""
+"""Which of cuBLAS and our kernels is faster, by estimates in microseconds."""
 
 from math import hypot, inf, prod, sqrt
 
 import torch
 
+from rafters.core.device import Feature
+from rafters.core.tuning import tuning
 from rafters.linalg.matmul import cublas, summation
-from rafters.linalg.matmul.cuda import double, tuning
-from rafters.linalg.matmul.cuda.boxes import readable, writable
+from rafters.linalg.matmul.cuda import double, tiling
+from rafters.linalg.matmul.cuda.tma import readable, writable
 from rafters.linalg.matmul.problem import Problem
 
-_MARGIN = 0.85
-_CROWD = 32
+_OUTLIER_GROUPS = 32
 
 
-def cublas_is_fastest(problem: Problem) -> bool:
-    """On other GPUs, ours serve only where PyTorch's switches deny it true float32."""
+def cublas_is_preferred(problem: Problem) -> bool:
+    """Without `wgmma`, ours serve only where PyTorch's switches deny cuBLAS true float32."""
     if problem.gpu is None or problem.empty or problem.dtype == torch.float64:
         return True
     if problem.is_float32 and problem.torch_rounds:
         return False
-    ours = min(_wgmma(problem), _double(problem)) if problem.gpu.is_hopper else inf
-    return ours > _MARGIN * _cublas(problem)
+    ours = min(_wgmma(problem), _double(problem)) if problem.gpu.has(Feature.WGMMA) else inf
+    return bool(ours > tuning(problem.gpu, "matmul").margin * _cublas(problem))
 
 
-def wgmma_beats_double(problem: Problem) -> bool:
+def wgmma_is_preferred(problem: Problem) -> bool:
     return _wgmma(problem) < _double(problem)
 
 
 def _cublas(problem: Problem) -> float:
-    """It cuts a long depth into parts, and has only older kernels for misaligned lines."""
-    is_aligned = all(
-        x.has_aligned_lines or x.transposed().has_aligned_lines
-        for x in (problem.a, problem.b, problem.out)
-    )
-    if problem.dtype != torch.float32:
-        start, latency, pace = 1.95, 0.04, 0.0021 if is_aligned else 0.01
-    elif cublas.takes_tf32(problem):
-        start, latency, pace = 3.3, 0.05, 0.0048 if is_aligned else 0.015
+    """It splits a long K, and has only older kernels for misaligned rows."""
+    tuned, matrices = tuning(problem.gpu, "matmul"), problem.matrices.values()
+    is_aligned = all(x.has_aligned_rows or x.transposed().has_aligned_rows for x in matrices)
+    is_16bit = problem.dtype != torch.float32
+    if is_16bit or cublas.takes_tf32(problem):
+        start, latency, *paces = tuned.cublas_16bit if is_16bit else tuned.cublas_tf32
+        pace = paces[not is_aligned]
     else:
-        is_thin = min(problem.rows, problem.columns) <= 16
-        is_shallow = is_aligned and problem.depth < 64 and prod(problem.shape) > 2**16
-        start, latency, pace = 1.7 if is_thin else 2.2 if is_shallow else 3, 0.13, 0.046
-    millions = prod(problem.shape) * problem.depth / 1e6
-    return start + latency * sqrt(problem.depth) + hypot(pace * millions, 0.37 * problem.megabytes)
+        start, latency, pace, thin_start, short_k_start = tuned.cublas_fp32
+        is_short_k = is_aligned and problem.k < 64 and prod(problem.shape) > 2**16
+        is_thin = min(problem.m, problem.n) <= 16
+        start = thin_start if is_thin else short_k_start if is_short_k else start
+    millions = prod(problem.shape) * problem.k / 1e6
+    traffic = tuned.cublas_per_mb * problem.megabytes
+    return float(start + latency * sqrt(problem.k) + hypot(pace * millions, traffic))
+
+
+def _linear(start_and_slope: list[float], megabytes: float) -> float:
+    return start_and_slope[0] + start_and_slope[1] * megabytes
 
 
 def _wgmma(problem: Problem) -> float:
     if summation.refusal(problem):
         return inf
-    product = tuning.microseconds(problem, tuning.tile_for(problem))
-    ragged = 0 if writable(problem.out) else 1 + 0.7 * problem.out.megabytes
+    tuned, a, b = tuning(problem.gpu, "matmul"), problem.a, problem.b
+    product = tiling.microseconds(problem, tiling.tile_for(problem))
+    ragged = 0 if writable(problem.out) else _linear(tuned.strided_store, problem.out.megabytes)
     if problem.is_float32:
-        is_all_leaders = max(problem.rows, problem.columns) + problem.out.count <= _CROWD
-        split = 4.3 + 0.82 * (problem.a.megabytes + problem.b.megabytes)
-        return split + product + ragged + (_double(problem) if is_all_leaders else 0)
-    copies = sum(1.35 + 0.7 * x.megabytes for x in (problem.a, problem.b) if not readable(x))
-    return 1.45 + copies + hypot(product, 0.38 * problem.megabytes) + ragged
+        is_all_outliers = max(problem.m, problem.n) + problem.out.count <= _OUTLIER_GROUPS
+        split = _linear(tuned.split, a.megabytes + b.megabytes)
+        return split + product + ragged + (_double(problem) if is_all_outliers else 0)
+    copies = sum(_linear(tuned.repack, x.megabytes) for x in (a, b) if not readable(x))
+    start, per_mb = tuned.wgmma
+    return float(start + copies + hypot(product, per_mb * problem.megabytes) + ragged)
 
 
 def _double(problem: Problem) -> float:
     if problem.dtype != torch.float32:
         return inf
-    writing = (0.4 if problem.out.has_aligned_lines else 2.5) * problem.out.megabytes
-    return 1.8 + double.microseconds(problem) + writing
+    start, *per_mb = tuning(problem.gpu, "matmul").fp64
+    writing = per_mb[not problem.out.has_aligned_rows] * problem.out.megabytes
+    return float(start + double.microseconds(problem) + writing)

@@ -8,15 +8,14 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rafters.core.driver import enter_context
-from rafters.core.plan import Buffer, Plan, TorchPlan
-from rafters.linalg.matmul import reference
+from rafters.core.layout import TensorSpec
+from rafters.core.plan import allocator
 from rafters.linalg.matmul.problem import Matrices, Problem
 
 _FLOAT32, _FAST_TF32, _DEFAULT_ALGORITHM = 0, 77, -1  # cudaDataType, cublasComputeType_t, ...
@@ -24,10 +23,9 @@ _LARGEST_SIZE = 2**31 - 1
 _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
-def plan(problem: Problem) -> Plan:
-    if not problem.torch_rounds and _can_call_directly(problem):
-        return TorchPlan(_in_tf32(problem))
-    return TorchPlan(partial(reference.product, precision=problem.precision))
+def plan(problem: Problem) -> Callable[..., Any]:
+    is_direct = not problem.torch_rounds and _can_call_directly(problem)
+    return _in_tf32(problem) if is_direct else problem.reference
 
 
 def takes_tf32(problem: Problem) -> bool:
@@ -40,8 +38,8 @@ def _can_call_directly(problem: Problem) -> bool:
         return False
     return (
         problem.dtype == torch.float32
-        and len(problem.batch_sizes) == 1
-        and max(problem.rows, problem.columns, problem.depth, problem.out.count) <= _LARGEST_SIZE
+        and len(problem.out.batch_sizes) == 1
+        and max(problem.m, problem.n, problem.k, problem.out.count) <= _LARGEST_SIZE
         and _leading(problem.out) is not None
         and all(_leading(x) or _leading(x.transposed()) for x in (problem.a, problem.b))
         and _gemm() is not None
@@ -49,24 +47,24 @@ def _can_call_directly(problem: Problem) -> bool:
 
 
 def _leading(x: Matrices) -> int | None:
-    """cuBLAS's leading dimension, if the lines are contiguous and apart."""
-    stride = x.line_stride if x.lines > 1 else x.length
-    is_contiguous = x.step == 1 or x.length == 1
-    return stride if is_contiguous and x.length <= stride <= _LARGEST_SIZE else None
+    """cuBLAS's leading dimension, if the rows are contiguous and do not overlap."""
+    stride = x.row_stride if x.rows > 1 else x.columns
+    is_contiguous = x.column_stride == 1 or x.columns == 1
+    return stride if is_contiguous and x.columns <= stride <= _LARGEST_SIZE else None
 
 
 def _in_tf32(problem: Problem) -> Callable[..., Tensor]:
-    """cuBLAS thinks in columns, so it is asked for the transpose: b's lines times a's."""
+    """cuBLAS is column-major, so it is asked for the transposed product."""
     gemm, device = _gemm(), problem.device
     transposes = (int(bool(_leading(problem.b))), int(not _leading(problem.a)))
-    sizes = (*transposes, problem.columns, problem.rows, problem.depth)
+    sizes = (*transposes, problem.n, problem.m, problem.k)
     of_a, of_b, of_out = (
         (_FLOAT32, _leading(x) or _leading(x.transposed()), x.batch_strides[0])
         for x in (problem.a, problem.b, problem.out)
     )
     rest = (*of_out, problem.out.count, _FAST_TF32, _DEFAULT_ALGORITHM)
     one, zero = ctypes.addressof(_ONE), ctypes.addressof(_ZERO)
-    new_result = Buffer(problem.shape, problem.dtype, device).allocator()
+    new_result = allocator(TensorSpec.contiguous("out", problem.dtype, problem.shape), device)
 
     def run(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         with torch.cuda.device(device.index):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rafters.core.backend import Backend, hopper_refusal, imported_on_use, kernel_row
-from rafters.core.device import MAX_BLOCKS
+from rafters.core.backend import Backend, imported_on_use, kernel_row, missing_feature
+from rafters.core.device import MAX_BLOCKS, Feature
 from rafters.linalg.matmul import costs, cublas, summation
 from rafters.linalg.matmul.cuda import double, tiled, wgmma
 from rafters.linalg.matmul.problem import Problem
@@ -22,24 +22,29 @@ def _only_float32(problem: Problem) -> str | None:
     return None if problem.dtype == torch.float32 else f"it takes float32, not {problem.dtype}"
 
 
-def _kernel(name: str, plan: Any, *refusals: Any, **preferred: Any) -> Backend[Problem]:
-    return kernel_row(cublas.plan, name, plan, *refusals, _too_many_tiles, **preferred)
+def _kernel(name: str, launches: Any, *refusals: Any, **preferred: Any) -> Backend[Problem]:
+    return kernel_row(name, launches, *refusals, _too_many_tiles, **preferred)
 
 
-_triton = partial(imported_on_use, "rafters.linalg.matmul.triton.plans")
+_triton = partial(imported_on_use, "rafters.linalg.matmul.triton.launch")
 
 TABLE = (
-    Backend("torch", cublas.plan, preferred=costs.cublas_is_fastest),
+    Backend("torch", cublas.plan, preferred=costs.cublas_is_preferred),
     _kernel(
         "cuda.wgmma",
-        wgmma.plan,
-        hopper_refusal,
+        wgmma.launches,
+        lambda p: missing_feature(p, Feature.WGMMA, Feature.TMA, Feature.CLUSTERS),
         summation.refusal,
         wgmma.refusal,
-        preferred=costs.wgmma_beats_double,
+        preferred=costs.wgmma_is_preferred,
     ),
-    _kernel("cuda.double", double.plan, hopper_refusal, _only_float32),
+    _kernel(
+        "cuda.double",
+        double.launches,
+        lambda p: missing_feature(p, Feature.FP64_MMA),
+        _only_float32,
+    ),
     _kernel("triton.mma", _triton("on_tensor_cores"), summation.refusal),
-    _kernel("cuda.tiled", tiled.plan),
+    _kernel("cuda.tiled", tiled.launches),
     _kernel("triton.double", _triton("in_double"), _only_float32),
 )

@@ -40,8 +40,8 @@ def matmul(
 
 def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
     rows, columns = ["rows"][: a.ndim - 1], ["columns"][: b.ndim - 1]
-    of_a = [*batch_labels(a.ndim - 2), *rows, "depth"]
-    of_b = [*batch_labels(b.ndim - 2), "depth", *columns]
+    of_a = [*batch_labels(a.ndim - 2), *rows, "k"]
+    of_b = [*batch_labels(b.ndim - 2), "k", *columns]
     result = [*batch_labels(max(a.ndim, b.ndim) - 2), *rows, *columns]
     return Axes([of_a, of_b, *[result for _ in rest[:-1]]], [result])
 
@@ -61,7 +61,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.unsqueeze(-2)
 
     def gradient(left: Tensor, right: Tensor, shape: Any) -> Tensor:
-        left, right = _with_batch_as_depth(left, right, shape[:-2])
+        left, right = _with_batch_in_k(left, right, shape[:-2])
         product: Tensor = MATMUL.call((left, right), (ctx.precision,), ctx.family)
         return product.reshape(shape)
 
@@ -73,7 +73,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return da, db, None, None
 
 
-def _with_batch_as_depth(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
+def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
     """Operands whose product is that of these, summed over the batch axes that `batch` lacks.
 
     The sum is then rounded once, and its terms take no memory.
@@ -84,8 +84,8 @@ def _with_batch_as_depth(left: Tensor, right: Tensor, batch: Any) -> tuple[Tenso
     summed = [i for i in range(rank) if sizes[i] == 1 and any(x.shape[i] != 1 for x in full)]
     if not summed:
         return left, right
-    places = list(range(rank - len(summed), rank))
-    left, right = (x.movedim(summed, places).flatten(places[0], rank) for x in full)
+    last = list(range(rank - len(summed), rank))
+    left, right = (x.movedim(summed, last).flatten(last[0], rank) for x in full)
     return left.mT, right
 
 

@@ -1,75 +1,72 @@
-// Exact top-k of rows that fit the registers of a block or a cluster. Histograms narrow a range of
-// scores until few are in doubt; a sample makes the first one enough for most rows. Every block
-// writes its own winners. Bound by latency, or by instructions if the rows are many.
-//
-// Settings:
-//   MOST_DOUBTFUL   scores that are ranked by comparing all pairs
-//   MOST_PAIRS      of them, for one block
-//   REGISTERS       of a thread
-#include "probe.cuh"
+// Exact top-k of rows that fit in the registers of a block or a cluster. Histogram passes narrow a
+// range of scores until few candidates remain; a sample makes the first pass enough for most rows.
+// Every block writes its own winners. Bound by latency, or by instructions if the rows are many.
 #include "ranking.cuh"
+#include "sampled_range.cuh"
 
-__device__ bool is_settled(const Verdict& verdict) {
-  const u32 doubtful = verdict.doubtful.all;
-  if (verdict.bin == BINS) return false;
-  if constexpr (ORDER == BY_COLUMN) return doubtful == 0;
-  return doubtful <= MOST_DOUBTFUL && doubtful * verdict.most_doubtful <= MOST_PAIRS;
+// Whether the candidates are few enough to rank by comparing all pairs.
+__device__ bool is_settled(const ThresholdBin& found) {
+  const u32 candidates = found.candidates.all;
+  if (found.bin == BINS) return false;
+  if constexpr (ORDER == BY_COLUMN) return candidates == 0;
+  return candidates <= MAX_CANDIDATES && candidates * found.max_block_candidates <= MAX_PAIRS;
 }
 
-// Once `range` is down to one key, the ties are told apart by their columns. The verdict is
-// settled, unless the first `range` is one key and the wrong one.
-__device__ Verdict narrow(const Row& row, Share& share, Census& census, Range range, int& round) {
-  share.make_keys([](float score) { return quick_key(score); }, NO_KEY);
+// Radix selection within a range of fast keys. Once that is down to one key, the ties are told
+// apart by their columns. The result is settled, unless the first `range` is a single, wrong key.
+__device__ ThresholdBin refine(const Row& row, RowKeys& row_keys, ClusterHistogram& histogram,
+                               KeyRange range, int& pass) {
+  row_keys.make_keys([](float score) { return Keys::fast(score); }, NO_KEY);
   for (bool by_column = false;;) {
     if (range.low == range.high) {
       if (by_column) return {BINS};
-      share.break_ties(range.low);
-      range = Probe(row).guess_columns(range.low), by_column = true;
+      row_keys.break_ties(range.low);
+      range = SampledRange(row).tie_columns(range.low), by_column = true;
     }
-    const Verdict verdict = census.judge(share, KeyScale(range), row.args.k, round++);
-    if (is_settled(verdict)) return verdict;
-    const u32 worst = by_column ? row.length() : WORST_QUICK_KEY;
-    range = verdict.bin < BINS ? verdict.range : Range{range.high, worst};
+    const ThresholdBin found = histogram.find_bin(row_keys, KeyBins(range), row.args.k, pass++);
+    if (is_settled(found)) return found;
+    const u32 worst = by_column ? row.length() : Keys::MAX_FAST;
+    range = found.bin < BINS ? found.range : KeyRange{range.high, worst};
   }
 }
 
-// Three tries, each slower and surer than the one before.
-__device__ Verdict settle(const Row& row, Share& share, Census& census, ScoreScale scale) {
-  int round = 0;
-  Range range = {quick_key(scale.best), quick_key(scale.worst)};
-  if (scale.is_usable()) {
-    share.make_keys(scale, BINS);
-    const Verdict verdict = census.judge(share, scale, row.args.k, round++);
-    if (is_settled(verdict)) return verdict;
-    range = scale.quick_keys(verdict.bin);
-    share.fetch();
+// Three attempts, each slower and safer than the one before: linear bins over the sampled range,
+// radix passes from the bin that those found, and radix passes over all keys.
+__device__ ThresholdBin find_threshold_bin(const Row& row, RowKeys& row_keys,
+                                           ClusterHistogram& histogram, ScoreBins bins) {
+  int pass = 0;
+  KeyRange range = {Keys::fast(bins.best), Keys::fast(bins.worst)};
+  if (bins.is_usable()) {
+    row_keys.make_keys(bins, BINS);
+    const ThresholdBin found = histogram.find_bin(row_keys, bins, row.args.k, pass++);
+    if (is_settled(found)) return found;
+    range = bins.fast_keys(found.bin);
+    row_keys.load();
   }
-  const Verdict verdict = narrow(row, share, census, range, round);
-  if (is_settled(verdict)) return verdict;
-  share.fetch();
-  return narrow(row, share, census, {0, WORST_QUICK_KEY}, round);
+  const ThresholdBin found = refine(row, row_keys, histogram, range, pass);
+  if (is_settled(found)) return found;
+  row_keys.load();
+  return refine(row, row_keys, histogram, {0, Keys::MAX_FAST}, pass);
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void topk_resident(const
-                                                                __grid_constant__ Tensors tensors,
-                                                                const
-                                                                __grid_constant__ Arguments args) {
-  __shared__ Census census;
+extern "C" __global__ void __maxnreg__(REGISTERS)
+    topk_resident(const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
+  __shared__ ClusterHistogram histogram;
   __shared__ Ranking ranking;
-  census.open();
-  ranking.open();
+  histogram.init();
+  ranking.init();
   if constexpr (CLUSTER > 1) cluster_arrive();
-  await_previous_kernel();
+  pdl_wait();
 
   const Row row(tensors, args, blockIdx.x / CLUSTER);
-  if (row.is_taken_whole()) {
-    return row.write_whole(blockIdx.x % CLUSTER * THREADS + threadIdx.x, CLUSTER * THREADS);
+  if (row.selects_all()) {
+    return row.write_all(blockIdx.x % CLUSTER * THREADS + threadIdx.x, CLUSTER * THREADS);
   }
-  const Probe probe(row);
-  Share share(row);
-  share.fetch();
+  const SampledRange sample(row);
+  RowKeys row_keys(row);
+  row_keys.load();
   if constexpr (CLUSTER > 1) cluster_wait();
-  const ScoreScale scale = probe.guess_scores();
-  const Verdict verdict = settle(row, share, census, scale);
-  ranking.write(row, share, verdict);
+  const ScoreBins bins = sample.score_bins();
+  const ThresholdBin found = find_threshold_bin(row, row_keys, histogram, bins);
+  ranking.write(row, row_keys, found);
 }

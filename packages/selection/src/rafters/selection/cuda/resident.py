@@ -3,27 +3,27 @@
 from typing import NamedTuple
 
 from rafters.core.backend import gpu
+from rafters.core.compiler import Setting
 from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
-from rafters.core.plan import ChainPlan
+from rafters.core.launch import CudaLaunch
+from rafters.core.tuning import tuning
 from rafters.selection.cuda import stream
-from rafters.selection.cuda.plan import (
+from rafters.selection.cuda.launch import (
     interleaved_rows,
     largest_cluster,
+    launch,
     memory_refusal,
-    single_launch,
     width_refusal,
 )
 from rafters.selection.problem import Order, Problem
 
 _MIN_ITEMS, _MAX_ITEMS = 8, 32
-_THREADS = 256  # more repeat the work that each warp does once
-_STATIC_SHARED_BYTES = 20_000  # a bound on `Census` and `Ranking`
-_PAIRS = 16_384  # that a block compares in the time of a histogram
+_STATIC_SHARED_BYTES = 20_000  # a bound on `ClusterHistogram` and `Ranking`
 
 
 class Tile(NamedTuple):
-    """The settings of resident.cu's headers."""
+    """How a row is spread: over blocks, their threads, and each thread's registers."""
 
     cluster: int
     threads: int
@@ -31,17 +31,17 @@ class Tile(NamedTuple):
     registers: int
 
     @property
-    def most_doubtful(self) -> int:
+    def max_candidates(self) -> int:
         return 128 if self.cluster == 1 else 1024
 
     def capacity(self, problem: Problem) -> int:
         """The most entries that are ranked."""
-        return self.most_doubtful + problem.winners * (problem.order != Order.ANY)
+        return self.max_candidates + problem.winners * (problem.order != Order.ANY)
 
     def shared_bytes(self, problem: Problem) -> int:
-        """Those entries, this block's columns among them, and its sure winners' columns."""
-        sure = min(problem.k, self.threads * self.items) * (problem.order == Order.ANY)
-        return 12 * self.capacity(problem) + 4 * sure
+        """Those entries, this block's columns among them, and its winners' columns."""
+        winners = min(problem.k, self.threads * self.items) * (problem.order == Order.ANY)
+        return 12 * self.capacity(problem) + 4 * winners
 
 
 def refusal(problem: Problem) -> str | None:
@@ -51,24 +51,32 @@ def refusal(problem: Problem) -> str | None:
     )
 
 
-def is_fastest(problem: Problem) -> bool:
+def is_preferred(problem: Problem) -> bool:
     """It spends more instructions on a score than streaming does, and fewer on a row."""
-    if problem.order != Order.ANY and problem.k**2 > _PAIRS * choose_tile(problem).cluster:
+    tuned = tuning(problem.gpu, "topk")
+    if (
+        problem.order != Order.ANY
+        and problem.k**2 > tuned.resident_pairs * choose_tile(problem).cluster
+    ):
         return False
     if problem.order == Order.ANY and stream.refusal(problem):
         return True
-    is_small = problem.rows * problem.width <= 48 * 1024 * gpu(problem).sm_count
-    return is_small or (problem.width <= _THREADS * _MAX_ITEMS and interleaved_rows(problem) <= 4)
+    is_small: bool = (
+        problem.rows * problem.width <= tuned.resident_scores_per_sm * gpu(problem).sm_count
+    )
+    return is_small or (
+        problem.width <= tuned.resident_threads * _MAX_ITEMS and interleaved_rows(problem) <= 4
+    )
 
 
 def choose_tile(problem: Problem) -> Tile:
     """Fills the registers, unless that leaves SMs idle."""
-    width, sms = problem.width, gpu(problem).sm_count
+    width, sms, tuned = problem.width, gpu(problem).sm_count, tuning(problem.gpu, "topk")
     fewest, most = ceil_div(width, _MAX_ITEMS), ceil_div(width, _MIN_ITEMS)
-    spread = previous_power_of_two(min(sms // problem.rows, most // _THREADS))
-    needed = next_power_of_two(ceil_div(fewest, _THREADS))
+    spread = previous_power_of_two(min(sms // problem.rows, most // tuned.resident_threads))
+    needed = next_power_of_two(ceil_div(fewest, tuned.resident_threads))
     cluster = min(max(needed, spread), largest_cluster(problem))
-    wanted = min(most, _THREADS) if problem.rows <= 2 * sms else 1
+    wanted = min(most, tuned.resident_threads) if problem.rows <= 2 * sms else 1
     threads = max(ceil_div(fewest, cluster), wanted)
     threads = round_up(threads, 2 * WARP) if threads > WARP else WARP
     items = round_up(ceil_div(width, cluster * threads), _MIN_ITEMS)
@@ -76,22 +84,16 @@ def choose_tile(problem: Problem) -> Tile:
     return Tile(cluster, threads, items, registers=128 if has_sm_to_itself else 64)
 
 
-def plan(problem: Problem) -> ChainPlan:
+def launches(problem: Problem) -> list[CudaLaunch]:
     tile = choose_tile(problem)
-    return single_launch(
-        problem,
-        "resident",
-        {
-            "ITEMS": tile.items,
-            "THREADS": tile.threads,
-            "CLUSTER": tile.cluster,
-            "REGISTERS": tile.registers,
-            "MOST_DOUBTFUL": tile.most_doubtful,
-            "MOST_PAIRS": _PAIRS,
-        },
-        blocks=problem.rows * tile.cluster,
-        threads=tile.threads,
-        capacity=tile.capacity(problem),
-        shared_bytes=tile.shared_bytes(problem),
-        cluster=tile.cluster,
-    )
+    settings: dict[str, Setting] = {
+        "ITEMS": tile.items,  # scores that a thread holds
+        "THREADS": tile.threads,
+        "CLUSTER": tile.cluster,
+        "REGISTERS": tile.registers,
+        "MAX_CANDIDATES": tile.max_candidates,  # that are ranked by comparing all pairs
+        "MAX_PAIRS": tuning(problem.gpu, "topk").resident_pairs,  # of those, for one block
+    }
+    grid = {"blocks": problem.rows * tile.cluster, "threads": tile.threads, "cluster": tile.cluster}
+    capacity, shared_bytes = tile.capacity(problem), tile.shared_bytes(problem)
+    return [launch(problem, "resident", settings, capacity, shared_bytes=shared_bytes, **grid)]

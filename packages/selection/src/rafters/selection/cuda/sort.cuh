@@ -1,15 +1,15 @@
-// Sorting a team's first k entries, which are distinct. Needs room for 2k.
+// Sorts the first k entries in shared memory, for ordered results. Needs room for 2k.
 #pragma once
-#include "team.cuh"
+#include "candidates.cuh"
 
-constexpr u32 LONGEST_BIN = 128;  // beyond it, comparing all pairs costs more than the network
+constexpr u32 LONGEST_BIN = 128;  // beyond it, comparing all pairs costs more than bitonic sort
 
-// A bitonic network in which every pair ascends, so that k need not be a power of two.
-__device__ inline void sort_by_network(Team& team, u32 k) {
-  u64* entries = team.entries();
+// A bitonic sort in which every comparison ascends, so that k need not be a power of two.
+__device__ inline void bitonic_sort(Select& select, u32 k) {
+  u64* entries = select.entries();
   for (u32 half = 1; half < k; half *= 2) {
     for (u32 step = half; step > 0; step /= 2) {
-      for (u32 pair = team.thread(); pair < k; pair += THREADS) {
+      for (u32 pair = select.thread(); pair < k; pair += THREADS) {
         const u32 lower = 2 * pair - (pair & (step - 1));
         const u32 upper = lower ^ (step == half ? 2 * half - 1 : step);
         if (lower >= k) break;
@@ -17,46 +17,49 @@ __device__ inline void sort_by_network(Team& team, u32 k) {
         const u64 a = entries[lower], b = entries[upper];
         if (a > b) entries[lower] = b, entries[upper] = a;
       }
-      team.sync();
+      select.sync();
     }
   }
 }
 
-// Calls `take(rank, entry)` for each. `own` spans the upper words that the thread wrote, and
-// `last` bounds the lower ones. Entries are dealt into bins, then ranked within their bin.
+// A bucket sort, which calls `take(rank, entry)` for each entry. `own` is the range of the upper
+// words that this thread wrote, and `last` bounds the lower words. A bin is ranked by comparing all
+// pairs; if one is too long for that, the bitonic sort takes over.
 template <class Take>
-__device__ void rank_all(Team& team, u32 k, Span own, u32 last, Take take) {
-  u64* entries = team.entries();
-  if (k <= FEW) {
-    team.sync();
-    const u32 i = team.thread();
+__device__ void sort_entries(Select& select, u32 k, KeyRange own, u32 last, Take take) {
+  u64* entries = select.entries();
+  if (k <= Select::FEW) {
+    select.sync();
+    const u32 i = select.thread();
     if (i < k) take(count_below(entries, 0, k, entries[i]), entries[i]);
     return;
   }
-  const Span span = team.merged(own);
-  const u64 low = entry_of(span.low, 0), high = entry_of(span.high, last);
-  const int shift = bin_shift(high - low);
+  const KeyRange span = select.group_union(own);
+  const u64 low = make_entry(span.low, 0), high = make_entry(span.high, last);
+  const int shift = select.bin_shift(high - low);
   const auto bin_of = [&](u64 entry) { return u32((entry - low) >> shift); };
-  team.for_each_between(k, low, high, [&](u64 entry) { atomicAdd(&team.bin(bin_of(entry)), 1); });
-  team.sync();
+  select.for_each_between(k, low, high,
+                          [&](u64 entry) { atomicAdd(&select.bin(bin_of(entry)), 1); });
+  select.sync();
 
-  const uint4 sizes = team.bins[team.thread()];
-  const u32 x = team.sum_before(sizes.x + sizes.y + sizes.z + sizes.w);
-  team.bins[team.thread()] = {x, x + sizes.x, x + sizes.x + sizes.y,
-                              x + sizes.x + sizes.y + sizes.z};
-  if (team.merged({0, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))}).high > LONGEST_BIN) {
-    sort_by_network(team, k);
-    for (u32 i = team.thread(); i < k; i += THREADS) take(i, entries[i]);
+  const uint4 sizes = select.histogram[select.thread()];
+  const u32 x = select.exclusive_sum(sizes.x + sizes.y + sizes.z + sizes.w);
+  select.histogram[select.thread()] = {x, x + sizes.x, x + sizes.x + sizes.y,
+                                       x + sizes.x + sizes.y + sizes.z};
+  if (select.group_union({0, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))}).high >
+      LONGEST_BIN) {
+    bitonic_sort(select, k);
+    for (u32 i = select.thread(); i < k; i += THREADS) take(i, entries[i]);
     return;
   }
 
-  // Each bin's counter moves from its beginning to its end.
-  u64* dealt = entries + k;
-  team.for_each_between(k, low, high,
-                        [&](u64 entry) { dealt[atomicAdd(&team.bin(bin_of(entry)), 1)] = entry; });
-  team.sync();
-  for (u32 i = team.thread(); i < k; i += THREADS) {
-    const u32 bin = bin_of(dealt[i]), begin = bin ? team.bin(bin - 1) : 0;
-    take(begin + count_below(dealt, begin, team.bin(bin), dealt[i]), dealt[i]);
+  // Scatter into the bins. Each bin's counter moves from its beginning to its end.
+  u64* binned = entries + k;
+  select.for_each_between(
+      k, low, high, [&](u64 entry) { binned[atomicAdd(&select.bin(bin_of(entry)), 1)] = entry; });
+  select.sync();
+  for (u32 i = select.thread(); i < k; i += THREADS) {
+    const u32 bin = bin_of(binned[i]), begin = bin ? select.bin(bin - 1) : 0;
+    take(begin + count_below(binned, begin, select.bin(bin), binned[i]), binned[i]);
   }
 }

@@ -1,112 +1,108 @@
-// Exact top-k in one read of the row. A sample gives a cut that a little more than k scores pass.
-// Those go to shared memory, where the best k are selected. If they fill `capacity`, only the best
-// k stay and the cut tightens. If fewer than k pass, the row is read again with a looser guess.
-// A row belongs to a block, or to a cluster whose first block selects. Bound by memory.
+// Exact top-k in one read of the row. A sample gives a threshold that a little more than k scores
+// pass. Those candidates go to shared memory, where the best k are selected. A row belongs to a
+// block, or to a cluster whose first block selects. Bound by memory.
 //
-// Settings:
-//   ONE_WAVE    each block has an SM to itself, so the slowest row's latency is the time
-//   REGISTERS   of a thread
-#include <rafters/warp.cuh>
-
-#include "guess.cuh"
-#include "sort.cuh"
-#if __CUDA_ARCH__ >= 900
+// The result never depends on the sample. If the candidates overflow `capacity`, only the best k
+// stay and the threshold tightens. If fewer than k pass, the row is read again with a looser one.
 #include "merge.cuh"
-#endif
+#include "sampled_threshold.cuh"
+#include "sort.cuh"
 
-// Reads this block's share of its rows. Returns how many candidates the team holds.
-__device__ u32 find_candidates(Team& team, const Row& row, Reader& reader, int attempt) {
+// Filters this block's part of its rows. Returns how many candidates the row then has here.
+__device__ u32 find_candidates(Select& select, const Row& row, Filter& filter, int attempt) {
   const Arguments& args = row.args;
   const Body body(row);
   const Edges edges(row, body);
-  if constexpr (ONE_WAVE) reader.fetch();
-  const u64 guess = guess_cut(team, args, body, attempt);
-  if constexpr (!ONE_WAVE) reader.fetch();
-  team.sync();
-  edges.seed(team, guess);
-  if (team.thread() == 0) team.cut = guess;
+
+  // Sample. If latency is the bound, the first tile's loads overlap that.
+  if constexpr (ONE_WAVE) filter.load_tile();
+  const u64 sampled = sampled_threshold(select, args, body, attempt);
+  if constexpr (!ONE_WAVE) filter.load_tile();
+  select.sync();
+  edges.seed(select, sampled);
+  if (select.thread() == 0) select.threshold = sampled;
+
   while (true) {
     __syncthreads();
-    // One is enough, but racecheck reports a race across it where teams took different paths.
-    if constexpr (GROUP > 1) __syncthreads();
-    if (!__syncthreads_or(reader.run())) return team.count;
-    if (team.count > args.capacity) {
-      const u64 cut = keep_best(team, team.held, args.k, args.width - 1);
-      if (team.thread() == 0) team.cut = cut, team.count = args.k;
+    // One barrier is enough, but racecheck reports a race across it if groups took different paths.
+    if constexpr (GROUPS > 1) __syncthreads();
+    // Stream to the row's end, or until some row's candidates overflow.
+    if (!__syncthreads_or(filter.run())) return select.reserved;
+    // Make room: keep the best k, whose last is the new threshold.
+    if (select.reserved > args.capacity) {
+      const u64 threshold = keep_best(select, select.stored, args.k, args.width - 1);
+      if (select.thread() == 0) select.threshold = threshold, select.reserved = args.k;
     }
-    reader.fetch();
+    filter.load_tile();
   }
 }
 
-__device__ void write_best(Team& team, const Row& row, u32 count) {
+__device__ void write_best(Select& select, const Row& row, u32 count) {
   const u32 k = row.args.k, last_column = row.args.width - 1;
   if constexpr (ORDER == ANY_ORDER) {
     const auto write_column = [&](u32 slot, u32 column) { row.write(slot, column); };
-    if (take_best_quickly(team, count, k, write_column)) return;
+    if (select_by_linear_bins(select, count, k, write_column)) return;
   }
-  const u64 cut = cut_candidates(team, count, k, last_column);
+  const u64 threshold = find_kth_entry(select, count, k, last_column);
   const auto write = [&](u32 slot, u64 entry) { row.write(slot, column_of(entry), key_of(entry)); };
   if constexpr (ORDER == ANY_ORDER) {
-    collect<false>(team, count, UpTo{cut}, write);
+    select.compact<false>(count, UpTo{threshold}, write);
   } else {
-    const auto sortable = [](u64 entry) { return ORDER == BY_COLUMN ? swapped(entry) : entry; };
-    Span own;
-    collect<true>(team, count, UpTo{cut}, [&](u32 slot, u64 entry) {
-      team.entries()[slot] = sortable(entry);
+    const auto sortable = [](u64 entry) {  // its own inverse
+      return ORDER == BY_COLUMN ? make_entry(column_of(entry), key_of(entry)) : entry;
+    };
+    KeyRange own = KeyRange::none();
+    select.compact<true>(count, UpTo{threshold}, [&](u32 slot, u64 entry) {
+      select.entries()[slot] = sortable(entry);
       own.add(key_of(sortable(entry)));
     });
-    rank_all(team, k, own, ORDER == BY_COLUMN ? TOP : last_column,
-             [&](u32 slot, u64 entry) { write(slot, sortable(entry)); });
+    sort_entries(select, k, own, ORDER == BY_COLUMN ? Keys::MAX : last_column,
+                 [&](u32 slot, u64 entry) { write(slot, sortable(entry)); });
   }
 }
 
-template <class Merger>
-__device__ void select_in_cluster(Team& team, const Row& row, Reader& reader) {
-  __shared__ Merger merger;
+__device__ inline void select_in_cluster(Select& select, const Row& row, Filter& filter) {
+  __shared__ ClusterMerge merge;
   const Arguments& args = row.args;
-  merger.open();
-  u32 total;
+  merge.init();
+  u32 cluster_count;
   for (int attempt = 0;; ++attempt) {
-    const u32 own = find_candidates(team, row, reader, attempt);
-    total = merger.total(own, attempt);
-    if (total >= args.k) break;
+    const u32 own = find_candidates(select, row, filter, attempt);
+    cluster_count = merge.count_all(own, attempt);
+    if (cluster_count >= args.k) break;
     cluster_arrive();
-    reader.rewind();
+    filter.rewind();
   }
-  const u32 count = merger.deliver(team, total, args.k, args.capacity, args.width - 1);
-  if (merger.block() == 0) write_best(team, row, count);
+  const u32 count = merge.gather(select, cluster_count, args.k, args.capacity, args.width - 1);
+  if (merge.block() == 0) write_best(select, row, count);
 }
 
-__device__ void select_in_block(Team& team, const Row& row, Reader& reader) {
+__device__ void select_in_block(Select& select, const Row& row, Filter& filter) {
   for (int attempt = 0;; ++attempt) {
-    const u32 count = find_candidates(team, row, reader, attempt);
-    const bool is_short = count < row.args.k && !row.is_taken_whole() && row.exists();
+    const u32 count = find_candidates(select, row, filter, attempt);
+    const bool is_short = count < row.args.k && !row.selects_all() && row.exists();
     if (!__syncthreads_or(is_short)) {
-      if (count >= row.args.k) write_best(team, row, count);
+      if (count >= row.args.k) write_best(select, row, count);
       return;
     }
-    reader.rewind();
+    filter.rewind();
   }
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void topk_stream(const
-                                                              __grid_constant__ Tensors tensors,
-                                                              const
-                                                              __grid_constant__ Arguments args) {
-  Team& team = Team::number(Team::index(), args.capacity);
-  team.bins[team.thread()] = {};
-  await_previous_kernel();
+extern "C" __global__ void __maxnreg__(REGISTERS)
+    topk_stream(const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
+  Select& select = Select::of_group(Select::group(), args.capacity);
+  select.histogram[select.thread()] = {};
+  pdl_wait();
 
-  const u32 first_row = blockIdx.x / CLUSTER * GROUP;
-  const Row row(tensors, args, first_row + team.index());
-  if (row.is_taken_whole()) {
-    row.write_whole(blockIdx.x % CLUSTER * THREADS + team.thread(), CLUSTER * THREADS);
-    if constexpr (GROUP == 1) return;
+  const u32 first_row = blockIdx.x / CLUSTER * GROUPS;
+  const Row row(tensors, args, first_row + select.group());
+  if (row.selects_all()) {
+    row.write_all(blockIdx.x % CLUSTER * THREADS + select.thread(), CLUSTER * THREADS);
+    if constexpr (GROUPS == 1) return;
   }
-  const u32 lanes_row = first_row + lane_index() % GROUP;
-  Reader reader(args, Body(GROUP == 1 ? row : Row(tensors, args, lanes_row)));
-#if __CUDA_ARCH__ >= 900
-  if constexpr (CLUSTER > 1) return select_in_cluster<Merger>(team, row, reader);
-#endif
-  select_in_block(team, row, reader);
+  const u32 lanes_row = first_row + lane_index() % GROUPS;
+  Filter filter(args, Body(GROUPS == 1 ? row : Row(tensors, args, lanes_row)));
+  if constexpr (CLUSTER > 1) return select_in_cluster(select, row, filter);
+  select_in_block(select, row, filter);
 }

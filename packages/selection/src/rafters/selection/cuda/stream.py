@@ -3,33 +3,33 @@
 from dataclasses import dataclass, replace
 
 from rafters.core.backend import gpu
+from rafters.core.compiler import Setting
 from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, clamp, previous_power_of_two, round_up
-from rafters.core.plan import ChainPlan
-from rafters.selection.cuda.plan import (
+from rafters.core.launch import CudaLaunch
+from rafters.core.tuning import tuning
+from rafters.selection.cuda.launch import (
     interleaved_rows,
+    launch,
     memory_refusal,
-    single_launch,
     width_refusal,
 )
 from rafters.selection.problem import Problem
 
 _STATIC_SHARED_BYTES = 256  # merge.cuh's
-_ITEMS = 32  # reader.cuh's
+_ITEMS = 32  # filter.cuh's
 
 
 @dataclass(frozen=True)
 class Tile:
     """The settings of stream.cu and its headers."""
 
-    threads: int
+    threads: int  # for one row
+    spare: int  # room for candidates beyond k
     registers: int = 64
-    spare: int = 2368
-    """The room for candidates beyond k, unless k itself is more. Any more would shrink the L1 of
-    four blocks with k = 2048, and with it the loads in flight."""
-    one_wave: bool = False
-    group: int = 1
-    cluster: int = 1
+    one_wave: bool = False  # each block has an SM to itself, so the slowest row sets the time
+    groups: int = 1  # rows in a block
+    cluster: int = 1  # blocks for a row
 
     @property
     def samples(self) -> int:
@@ -41,17 +41,21 @@ class Tile:
         wanted = max(sample, k + max(self.spare, WARP * _ITEMS))
         return round_up(max(min(wanted, problem.width), 2 * k), 2)
 
+    @property
+    def select_bytes(self) -> int:
+        """The size of `RadixSelect`."""
+        return 16 * self.threads + 8 * min(self.threads, 128) + 12 * WARP + 48
+
     def shared_bytes(self, problem: Problem) -> int:
-        """The size of `Team` in team.cuh, and its entries."""
-        team = 16 * self.threads + 8 * min(self.threads, 128) + 12 * WARP + 48
-        return self.group * (team + 8 * self.capacity(problem))
+        return self.groups * (self.select_bytes + 8 * self.capacity(problem))
 
     def refusal(self, problem: Problem) -> str | None:
         shared_bytes = _STATIC_SHARED_BYTES + self.shared_bytes(problem)
         return memory_refusal(problem, shared_bytes) or width_refusal(problem)
 
 
-WHOLE_SM = Tile(512, registers=128, spare=6144, one_wave=True)
+def whole_sm(problem: Problem) -> Tile:
+    return Tile(512, tuning(problem.gpu, "topk").one_wave_spare, registers=128, one_wave=True)
 
 
 def refusal(problem: Problem) -> str | None:
@@ -59,20 +63,21 @@ def refusal(problem: Problem) -> str | None:
 
 
 def choose_tile(problem: Problem) -> Tile:
-    rows, sms = problem.rows, gpu(problem).sm_count
+    rows, sms, tuned = problem.rows, gpu(problem).sm_count, tuning(problem.gpu, "topk")
     most = clamp(previous_power_of_two(problem.width // _ITEMS), 64, MAX_THREADS)
-    group = previous_power_of_two(min(interleaved_rows(problem), 4 * rows // sms))
-    while group > 1:
-        tile = Tile(min(most, 256, MAX_THREADS // group), group=group)
+    groups = previous_power_of_two(min(interleaved_rows(problem), 4 * rows // sms))
+    while groups > 1:
+        tile = Tile(min(most, 256, MAX_THREADS // groups), tuned.stream_spare, groups=groups)
         if not tile.refusal(problem):
             return tile
-        group //= 2
-    if rows <= sms and most >= WHOLE_SM.threads and not WHOLE_SM.refusal(problem):
-        return WHOLE_SM
-    tile = Tile(min(most, _threads(problem)))
+        groups //= 2
+    tile = whole_sm(problem)
+    if rows <= sms and most >= tile.threads and not tile.refusal(problem):
+        return tile
+    tile = Tile(min(most, _threads(problem)), tuned.stream_spare)
     is_packed = problem.scores.dtype.itemsize == 2 and problem.scores.column_stride == 1
     if is_packed and tile.threads == 256 and rows > 4 * sms:
-        return replace(tile, registers=48, spare=2048)  # bound by instructions: a fifth block helps
+        return replace(tile, registers=48, spare=tuned.five_blocks_spare)
     return tile
 
 
@@ -83,24 +88,20 @@ def _threads(problem: Problem) -> int:
     return previous_power_of_two(max(min(to_fill_sms, 512), problem.winners // 8, least))
 
 
-def plan(problem: Problem, tile: Tile | None = None) -> ChainPlan:
+def launches(problem: Problem, tile: Tile | None = None) -> list[CudaLaunch]:
     tile = tile or choose_tile(problem)
     stride = problem.scores.column_stride
-    return single_launch(
-        problem,
-        "stream",
-        {
-            "STRIDE": stride if stride in (1, tile.group) else 0,
-            "THREADS": tile.threads,
-            "SAMPLES": tile.samples,
-            "GROUP": tile.group,
-            "CLUSTER": tile.cluster,
-            "REGISTERS": tile.registers,
-            "ONE_WAVE": tile.one_wave,
-        },
-        blocks=ceil_div(problem.rows, tile.group) * tile.cluster,
-        threads=tile.threads * tile.group,
-        capacity=tile.capacity(problem),
-        shared_bytes=tile.shared_bytes(problem),
-        cluster=tile.cluster,
-    )
+    settings: dict[str, Setting] = {
+        "STRIDE": stride if stride in (1, tile.groups) else 0,
+        "THREADS": tile.threads,
+        "SELECT_BYTES": tile.select_bytes,
+        "SAMPLES": tile.samples,
+        "GROUPS": tile.groups,
+        "CLUSTER": tile.cluster,
+        "REGISTERS": tile.registers,
+        "ONE_WAVE": tile.one_wave,
+    }
+    blocks = ceil_div(problem.rows, tile.groups) * tile.cluster
+    grid = {"blocks": blocks, "threads": tile.threads * tile.groups, "cluster": tile.cluster}
+    capacity, shared_bytes = tile.capacity(problem), tile.shared_bytes(problem)
+    return [launch(problem, "stream", settings, capacity, shared_bytes=shared_bytes, **grid)]

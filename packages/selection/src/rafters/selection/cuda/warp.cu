@@ -1,13 +1,10 @@
-// Exact top-k of short rows, a warp to each. Every lane sorts its few scores into a list, then the
-// warp takes the best head of those lists, k times. The time does not depend on the scores. Bound
-// by integer instructions.
-//
-// Settings:
-//   ITEMS   scores per lane: a window holds up to 32 times as many
-//   WARPS   in a block
-#include <rafters/warp.cuh>
+// Exact top-k of short rows, a warp to each. Every lane sorts its ITEMS scores into a list in
+// shared memory, and then the warp pops the best head of those lists, k times. The time does not
+// depend on the scores. Bound by integer instructions.
 
-#include "layout.cuh"
+#include "arguments.cuh"
+
+constexpr int THREADS = WARPS * WARP;
 
 // A lane's entries, best first, and NO_ENTRY behind them. Columns count from the window's start.
 class List {
@@ -16,38 +13,39 @@ class List {
     __shared__ u64 lists[WARPS][ITEMS + 1][WARP];
     next = shared_address(&lists[warp_index()][0][lane_index()]);
 
-    const Score* source = pinned(row.score(row.begin + lane_index()));
-    u32 keys[ITEMS], places[ITEMS];
+    const Score* source = keep_in_register(row.score(row.begin + lane_index()));
+    u32 keys[ITEMS], addresses[ITEMS];
     const auto has = [&](int i) { return i * WARP + lane_index() < row.length(); };
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      keys[i] = has(i) ? load<1>(source + i * WARP * score_stride(row.args)).words[0] : 0;
+      keys[i] = has(i) ? ld_global<1>(source + i * WARP * score_stride(row.args)).words[0] : 0;
     }
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      keys[i] = has(i) ? key_of_bits(keys[i]) : NO_KEY;
-      places[i] = next + i * STEP;
+      keys[i] = has(i) ? Keys::from_bits(keys[i]) : NO_KEY;
+      addresses[i] = next + i * STEP;
     }
-    // Each pair out of order trades one place. That is cheaper than a network that moves entries.
+    // Rank by comparing all pairs: each pair that is out of order moves both addresses by one slot.
+    // That is cheaper than a sorting network, which moves the entries.
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
 #pragma unroll
       for (int j = i + 1; j < ITEMS; ++j) {
         asm("{ .reg .pred p; setp.gt.u32 p, %2, %3; @p add.u32 %0, %0, %4; @p sub.u32 %1, %1, %4; }"
-            : "+r"(places[i]), "+r"(places[j])
+            : "+r"(addresses[i]), "+r"(addresses[j])
             : "r"(keys[i]), "r"(keys[j]), "n"(STEP));
       }
-      store_shared(places[i], entry_of(keys[i], i * WARP + lane_index()));
+      st_shared(addresses[i], make_entry(keys[i], i * WARP + lane_index()));
     }
-    store_shared(next + ITEMS * STEP, NO_ENTRY);
-    head = load_shared(next);
+    st_shared(next + ITEMS * STEP, NO_ENTRY);
+    head = ld_shared(next);
   }
 
   // Removes the warp's best entry, and returns its column.
   __device__ u32 pop() {
-    const u32 key = __reduce_min_sync(ALL_LANES, key_of(head));
-    const u32 column = __reduce_min_sync(ALL_LANES, key_of(head) == key ? column_of(head) : ~0u);
-    if (column_of(head) == column) head = load_shared(next += STEP);
+    const u32 key = __reduce_min_sync(FULL_MASK, key_of(head));
+    const u32 column = __reduce_min_sync(FULL_MASK, key_of(head) == key ? column_of(head) : ~0u);
+    if (column_of(head) == column) head = ld_shared(next += STEP);
     return column;
   }
 
@@ -57,13 +55,13 @@ class List {
   u64 head;
 };
 
-extern "C" __global__ __launch_bounds__(WARPS* WARP) void topk_warp(
-    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
-  await_previous_kernel();
+extern "C" __global__ void __launch_bounds__(THREADS)
+    topk_warp(const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments args) {
+  pdl_wait();
   const Row row(tensors, args, blockIdx.x * WARPS + warp_index());
   const u32 lane = lane_index();
   if (!row.exists()) return;
-  if (row.is_taken_whole()) return row.write_whole(lane, WARP);
+  if (row.selects_all()) return row.write_all(lane, WARP);
 
   List list(row);
   if constexpr (ORDER == BY_COLUMN) {
@@ -72,8 +70,8 @@ extern "C" __global__ __launch_bounds__(WARPS* WARP) void topk_warp(
       const u32 column = list.pop();
       if (column / WARP == lane) won |= 1u << column % WARP;
     }
-    for (u32 slot = warp_prefix_sum(__popc(won)); won; won ^= 1u << highest_bit(won)) {
-      row.write(--slot, row.begin + lane * WARP + highest_bit(won));
+    for (u32 slot = warp_inclusive_sum(__popc(won)); won; won ^= 1u << bfind(won)) {
+      row.write(--slot, row.begin + lane * WARP + bfind(won));
     }
   } else {
 #pragma unroll 1

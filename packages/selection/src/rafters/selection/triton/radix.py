@@ -5,14 +5,16 @@ row once more and writes the winners in column order. For `sorted=True`, a secon
 by comparing all pairs. Bound by the histograms' instructions.
 """
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 
 from rafters.core.integers import ceil_div
-from rafters.core.plan import ChainPlan, Step
-from rafters.core.triton_launch import Pointer, TritonLaunch
+from rafters.core.layout import TensorSpec
+from rafters.core.triton_launch import Scalar, TritonLaunch
 from rafters.core.triton_rows import row_offset
-from rafters.selection.problem import INPUTS, Order, Problem
+from rafters.selection.problem import INPUTS, STRIDED, Order, Problem
 
 _WARP_COLUMNS = 256  # of a tile
 _RANKED = 64  # the side of a tile of pairs
@@ -25,9 +27,9 @@ def keys_of(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     HIGHEST: tl.constexpr = (1 << (BITS - 1)) - 1
     INFINITY: tl.constexpr = HIGHEST >> x.dtype.fp_mantissa_width << x.dtype.fp_mantissa_width
     bits = x.to(tl.int32 if BITS == 32 else tl.int16, bitcast=True).to(tl.int32)
-    size = bits & HIGHEST
-    level = tl.where(size > INFINITY, HIGHEST, tl.where(bits < 0, -size, size))
-    return (-level if LARGEST else level).to(tl.uint32) + HIGHEST
+    magnitude = bits & HIGHEST
+    ordinal = tl.where(magnitude > INFINITY, HIGHEST, tl.where(bits < 0, -magnitude, magnitude))
+    return (-ordinal if LARGEST else ordinal).to(tl.uint32) + HIGHEST
 
 
 @triton.jit
@@ -47,9 +49,9 @@ def count_digits(
     steps = offsets.to(tl.int64) * stride
     digits = tl.arange(0, 16)[None, :]
     counts = tl.zeros((16,), tl.int64)
-    for stretch in range(begin, end, 31 * COLUMNS):
+    for chunk in range(begin, end, 31 * COLUMNS):
         even, odd = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
-        for first in range(stretch, tl.minimum(stretch + 31 * COLUMNS, end), COLUMNS):
+        for first in range(chunk, tl.minimum(chunk + 31 * COLUMNS, end), COLUMNS):
             inside = offsets < tl.minimum(end - first, COLUMNS).to(tl.int32)
             digit = (keys_of(tl.load(row + first * stride + steps, inside), LARGEST) - low) >> shift
             word = tl.sum((inside & (digit < 16)).to(tl.int64) << (digit % 16 * 4).to(tl.int64), 1)
@@ -61,12 +63,12 @@ def count_digits(
 
 
 @triton.jit
-def find_cut(
+def find_threshold(
     row: tl.tensor, stride: tl.tensor, begin: tl.tensor, end: tl.tensor, rank: tl.tensor,
     LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """A key, and how many of the scores with that key are among the `rank` best. All with a lower
-    key are."""
+    """The threshold key, and how many of the scores that tie at it are among the `rank` best. All
+    scores with a lower key are."""
     low = tl.zeros((), tl.uint32)
     shift = tl.full((), row.dtype.element_ty.primitive_bitwidth, tl.uint32)
     while (shift > 0) & (rank > 0):
@@ -91,44 +93,44 @@ def topk_radix(
     result_strides: tl.tuple,
     LARGEST: tl.constexpr, RELATIVE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    number = tl.program_id(0).to(tl.int64)
-    row, stride = scores + row_offset(number, sizes, score_strides), score_strides[0]
-    result = row_offset(number, sizes, result_strides)
-    begin, end = number * 0, number * 0 + width
+    row_index = tl.program_id(0).to(tl.int64)
+    row, stride = scores + row_offset(row_index, sizes, score_strides), score_strides[0]
+    result = row_offset(row_index, sizes, result_strides)
+    begin, end = row_index * 0, row_index * 0 + width
     if starts is not None:
-        begin = clamped(starts + row_offset(number, sizes, start_strides), width)
+        begin = clamped(starts + row_offset(row_index, sizes, start_strides), width)
     if ends is not None:
-        end = clamped(ends + row_offset(number, sizes, end_strides), width)
-    origin = begin if RELATIVE else number * 0
+        end = clamped(ends + row_offset(row_index, sizes, end_strides), width)
+    origin = begin if RELATIVE else row_index * 0
     end = tl.maximum(begin, tl.minimum(end + origin, width))
     count = tl.minimum(end - begin, k)
-    cut, ties_left = find_cut(row, stride, begin, end, count, LARGEST, COLUMNS)
+    threshold, ties_left = find_threshold(row, stride, begin, end, count, LARGEST, COLUMNS)
 
-    taken = number * 0
+    taken = row_index * 0
     for first in range(begin, end, COLUMNS):
         columns = first + tl.arange(0, COLUMNS).to(tl.int64)
         x = tl.load(row + columns * stride, columns < end)
         keys = keys_of(x, LARGEST)
         # One scan counts better scores in the low half of a word, and ties in the high half.
         marks = tl.where(
-            columns < end, tl.where(keys == cut, 1 << 16, (keys < cut).to(tl.int32)), 0
+            columns < end, tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 0
         )
-        through, total = tl.cumsum(marks), tl.sum(marks)
+        inclusive, tile_sum = tl.cumsum(marks), tl.sum(marks)
         room = tl.minimum(ties_left, COLUMNS).to(tl.int32)
-        wins = (marks == 1) | ((marks > 1) & (through >> 16 <= room))
-        slots = taken + ((through & 0xFFFF) + tl.minimum(through >> 16, room) - 1)
-        places = result + slots * result_strides[0]
-        ties_left -= tl.minimum(total >> 16, room)
-        taken += (total & 0xFFFF) + tl.minimum(total >> 16, room)
+        wins = (marks == 1) | ((marks > 1) & (inclusive >> 16 <= room))
+        slots = taken + ((inclusive & 0xFFFF) + tl.minimum(inclusive >> 16, room) - 1)
+        offsets = result + slots * result_strides[0]
+        ties_left -= tl.minimum(tile_sum >> 16, room)
+        taken += (tile_sum & 0xFFFF) + tl.minimum(tile_sum >> 16, room)
         columns -= origin
         if pages is not None:
-            table = pages + row_offset(number, sizes, page_strides)
+            table = pages + row_offset(row_index, sizes, page_strides)
             page = columns.to(tl.int32) // page_size.to(tl.int32)
             target = tl.load(table + page * page_strides[0].to(tl.int64), wins)
             columns += (target - page) * page_size
-        tl.store(indices + places, columns, wins)
+        tl.store(indices + offsets, columns, wins)
         if values is not None:
-            tl.store(values + places, x, wins)
+            tl.store(values + offsets, x, wins)
 
     for first in range(count, k, COLUMNS):
         slots = first + tl.arange(0, COLUMNS).to(tl.int64)
@@ -141,74 +143,49 @@ def topk_rank(
     k: tl.tensor, sizes: tl.tuple, strides: tl.tuple,
     LARGEST: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Moves SIDE of a row's winners from column order to their ranks."""
+    """Sorts by score: moves SIDE of a row's winners from column order to their ranks."""
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(k, SIDE)
     result = row_offset(program // tiles, sizes, strides)
     slots = program % tiles * SIDE + tl.arange(0, SIDE)
-    places = result + slots * strides[0]
-    x = tl.load(found_values + places, slots < k)
+    offsets = result + slots * strides[0]
+    x = tl.load(found_values + offsets, slots < k)
     keys = keys_of(x, LARGEST)[:, None]
 
     ahead = tl.zeros((SIDE, SIDE), tl.int32)
     for first in range(0, k, SIDE):
         others = first + tl.arange(0, SIDE).to(tl.int64)
-        rivals = keys_of(tl.load(found_values + result + others * strides[0], others < k), LARGEST)
+        other_keys = keys_of(
+            tl.load(found_values + result + others * strides[0], others < k), LARGEST
+        )
         is_earlier = others[None, :] < slots[:, None]
-        is_ahead = tl.where(is_earlier, rivals[None, :] <= keys, rivals[None, :] < keys)
+        is_ahead = tl.where(is_earlier, other_keys[None, :] <= keys, other_keys[None, :] < keys)
         ahead += (is_ahead & (others < k)[None, :]).to(tl.int32)
     ranked = result + tl.sum(ahead.to(tl.int64), 1) * strides[0]
-    tl.store(indices + ranked, tl.load(found_indices + places, slots < k), slots < k)
+    tl.store(indices + ranked, tl.load(found_indices + offsets, slots < k), slots < k)
     tl.store(values + ranked, x, slots < k)
 
 
-def plan(problem: Problem) -> ChainPlan:
+def launches(problem: Problem) -> list[TritonLaunch]:
+    # Marked as misaligned, so that a tensor's alignment selects no variant: no load is vectorized.
+    specs = {name: replace(x, misalignment=1) for name, x in problem.tensors.items()}
+    inputs, results = [*map(specs.get, INPUTS)], [*map(specs.get, ("indices", "values"))]
     if problem.order != Order.BY_SCORE:
-        return problem.chain(_selection(problem, "indices", "values"))
-    found = {f"found_{name}": buffer for name, buffer in problem.results.items()}
-    return problem.chain(
-        _selection(problem, "found_indices", "found_values"), _ranking(problem), **found
-    )
+        return [_selection(problem, inputs + results)]
+    found = [x and replace(x, name=f"found_{x.name}") for x in results]
+    scalars = problem.k, problem.scores.batch_sizes, problem.strides("indices")
+    constants = {"LARGEST": problem.largest, "SIDE": _RANKED}
+    programs = problem.rows * ceil_div(problem.k, _RANKED)
+    rank = TritonLaunch(problem.gpu, topk_rank, found + results, scalars, constants, programs, 4)
+    return [_selection(problem, inputs + found), rank]
 
 
-def _result_pointers(problem: Problem) -> list[Pointer | None]:
-    values = Pointer(problem.scores.dtype, False) if problem.has_values else None
-    return [Pointer(problem.views["indices"].dtype, False), values]
-
-
-def _selection(problem: Problem, indices: str, values: str) -> Step:
-    views = [problem.views.get(name) for name in INPUTS]
+def _selection(problem: Problem, tensors: list[TensorSpec | None]) -> TritonLaunch:
     warps = 1 if problem.width <= 8192 else 16
-    columns = warps * _WARP_COLUMNS
-    launch = TritonLaunch(
-        problem.gpu,
-        topk_radix,
-        programs=problem.rows,
-        warps=warps,
-        pointers=[
-            *(view and Pointer(view.dtype, False) for view in views),
-            *_result_pointers(problem),
-        ],
-        scalars=[
-            problem.width,
-            problem.k,
-            problem.page_size,
-            problem.batch_sizes,
-            *map(problem.strides, (*INPUTS, "indices")),
-        ],
-        constants={"LARGEST": problem.largest, "RELATIVE": problem.relative, "COLUMNS": columns},
-    )
-    inputs = [name if name in problem.views else None for name in INPUTS]
-    return Step(launch, [*inputs, indices, values if problem.has_values else None])
-
-
-def _ranking(problem: Problem) -> Step:
-    launch = TritonLaunch(
-        problem.gpu,
-        topk_rank,
-        programs=problem.rows * ceil_div(problem.k, _RANKED),
-        warps=4,
-        pointers=2 * _result_pointers(problem),
-        scalars=[problem.k, problem.batch_sizes, problem.strides("indices")],
-        constants={"LARGEST": problem.largest, "SIDE": _RANKED},
-    )
-    return Step(launch, ["found_indices", "found_values", "indices", "values"])
+    scalars: list[Scalar] = [problem.width, problem.k, problem.page_size]
+    scalars += [problem.scores.batch_sizes, *map(problem.strides, STRIDED)]
+    constants = {
+        "LARGEST": problem.largest,
+        "RELATIVE": problem.relative,
+        "COLUMNS": warps * _WARP_COLUMNS,
+    }
+    return TritonLaunch(problem.gpu, topk_radix, tensors, scalars, constants, problem.rows, warps)

@@ -3,9 +3,9 @@
 #include "math.cuh"
 
 extern "C" __global__ __maxnreg__(REGISTERS) void softmax_block(Tensors tensors, Arguments args) {
-  __shared__ u64 slots[WARP];
-  const Share share(tensors, Row(args, blockIdx.x), args.width, threadIdx.x);
-  await_previous_kernel();
-  Work work(args.scale, share.load());
-  work.write(share, merge_block(args.scale, work.reduce(), slots));
+  __shared__ u64 partials[WARP];
+  const Slice slice(Row(args, blockIdx.x), args.width, threadIdx.x);
+  pdl_wait();
+  Softmax softmax(args.scale, slice.load(tensors.inputs));
+  softmax.write(tensors.output, slice, softmax.reduce().block_reduce(args.scale, partials));
 }

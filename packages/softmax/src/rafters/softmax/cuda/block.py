@@ -1,39 +1,40 @@
 """Launches block.cu."""
 
+from rafters.core.backend import gpu
+from rafters.core.device import MAX_THREADS, Feature
 from rafters.core.integers import ceil_div, clamp, next_power_of_two
-from rafters.core.plan import KernelPlan
-from rafters.softmax.cuda.plan import MAX_THREADS, Tile, full_packs, gpu, launch, row_pack, tile_of
+from rafters.core.launch import CudaLaunch
+from rafters.core.tuning import tuning
+from rafters.softmax.cuda.launch import Slice, launch, max_packs, row_pack, slice_of
 from rafters.softmax.problem import Problem
-
-_THREADS = 512
 
 
 def refusal(problem: Problem) -> str | None:
-    if choose_tile(problem).threads(problem.width) > MAX_THREADS:
+    if choose_slice(problem).threads(problem.width) > MAX_THREADS:
         return f"a block's registers cannot hold a row of {problem.width}"
     return None
 
 
-def is_fastest(problem: Problem) -> bool:
-    """Beyond this, a cluster's smaller blocks overlap their loads and stores better."""
-    tile = choose_tile(problem)
-    return not gpu(problem).is_hopper or problem.width <= _THREADS * tile.pack * _fewest(tile.pack)
-
-
-def choose_tile(problem: Problem) -> Tile:
+def is_preferred(problem: Problem) -> bool:
+    """On wider rows, a cluster's smaller blocks overlap their loads and stores better."""
     pack = row_pack(problem)
-    packs = next_power_of_two(ceil_div(problem.width, pack * _THREADS))
-    return tile_of(problem, pack, clamp(packs, _fewest(pack), full_packs(problem, pack)))
+    widest: int = tuning(problem.gpu, "softmax").block_threads * pack * _min_packs(pack)
+    return not gpu(problem).has(Feature.CLUSTERS) or problem.width <= widest
 
 
-def plan(problem: Problem) -> KernelPlan:
-    tile = choose_tile(problem)
-    kernel = launch(
-        problem, "block", tile, blocks=problem.rows.count, threads=tile.threads(problem.width)
-    )
-    return KernelPlan([kernel], problem.result)
+def choose_slice(problem: Problem) -> Slice:
+    pack, threads = row_pack(problem), tuning(problem.gpu, "softmax").block_threads
+    packs = next_power_of_two(ceil_div(problem.width, pack * threads))
+    return slice_of(problem, pack, clamp(packs, _min_packs(pack), max_packs(problem, pack)))
 
 
-def _fewest(pack: int) -> int:
+def launches(problem: Problem) -> list[CudaLaunch]:
+    held = choose_slice(problem)
+    return [
+        launch(problem, "block", held, blocks=problem.rows, threads=held.threads(problem.width))
+    ]
+
+
+def _min_packs(pack: int) -> int:
     """The packs per thread that keep enough bytes in flight."""
     return 2 if pack > 1 else 8

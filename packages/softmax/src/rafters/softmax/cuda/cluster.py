@@ -1,55 +1,43 @@
 """Launches cluster.cu."""
 
-from dataclasses import replace
-
-from rafters.core.backend import hopper_refusal
-from rafters.core.device import MAX_CLUSTER, WARP
+from rafters.core.backend import gpu, missing_feature
+from rafters.core.device import MAX_CLUSTER, MAX_THREADS, WARP, Feature
 from rafters.core.integers import clamp, previous_power_of_two
-from rafters.core.plan import KernelPlan
-from rafters.softmax.cuda.plan import MAX_THREADS, Tile, full_packs, gpu, launch, row_pack, tile_of
+from rafters.core.launch import CudaLaunch
+from rafters.core.tuning import tuning
+from rafters.softmax.cuda.launch import Slice, launch, max_packs, row_pack, slice_of
 from rafters.softmax.problem import Problem
-
-_MIN_THREADS = 128  # smaller blocks are bound by the rate at which they start
 
 
 def refusal(problem: Problem) -> str | None:
-    if reason := hopper_refusal(problem):
-        return reason
-    tile, size = choose_tile(problem)
-    if tile.threads(problem.width, size) > MAX_THREADS:
-        return f"a cluster's registers cannot hold a row of {problem.width}"
-    return None
+    held, size = choose_slice(problem)
+    too_wide = f"a cluster's registers cannot hold a row of {problem.width}"
+    fits = held.threads(problem.width, size) <= MAX_THREADS
+    return missing_feature(problem, Feature.CLUSTERS) or (None if fits else too_wide)
 
 
-def is_fastest(problem: Problem) -> bool:
+def is_preferred(problem: Problem) -> bool:
     """While an SM holds two blocks, one can load as the other waits."""
-    tile, size = choose_tile(problem)
-    return tile.threads(problem.width, size) <= MAX_THREADS // 2
+    held, size = choose_slice(problem)
+    return held.threads(problem.width, size) <= MAX_THREADS // 2
 
 
-def choose_tile(problem: Problem) -> tuple[Tile, int]:
-    """The tile, and the blocks in a cluster. Small blocks win, until the cluster is full."""
-    pack = row_pack(problem)
-    full, half = (tile_of(problem, pack, full_packs(problem, pack) // n) for n in (1, 2))
-    leaves_sms_idle = problem.rows.count * MAX_CLUSTER <= gpu(problem).sm_count
-    is_short = problem.width <= 16384 or (
+def choose_slice(problem: Problem) -> tuple[Slice, int]:
+    """The slice, and the blocks in a cluster. Small blocks win, until the cluster is full."""
+    pack, tuned = row_pack(problem), tuning(problem.gpu, "softmax")
+    full, half = (slice_of(problem, pack, max_packs(problem, pack) // n) for n in (1, 2))
+    leaves_sms_idle = problem.rows * MAX_CLUSTER <= gpu(problem).sm_count
+    is_short = problem.width <= tuned.cluster_short_row or (
         leaves_sms_idle and half.threads(problem.width, MAX_CLUSTER) <= MAX_THREADS // 2
     )
-    tile = half if is_short else full
-    size = previous_power_of_two(tile.threads(problem.width) // _MIN_THREADS)
-    return tile, clamp(size, 2, MAX_CLUSTER)
+    held = half if is_short else full
+    size = previous_power_of_two(held.threads(problem.width) // tuned.cluster_min_threads)
+    return held, clamp(size, 2, MAX_CLUSTER)
 
 
-def plan(problem: Problem) -> KernelPlan:
-    tile, size = choose_tile(problem)
-    threads = tile.threads(problem.width, size)
-    kernel = launch(
-        problem,
-        "cluster",
-        tile,
-        blocks=problem.rows.count * size,
-        threads=threads,
-        shared_bytes=8 * size * threads // WARP,
-        CLUSTER=size,
-    )
-    return KernelPlan([replace(kernel, cluster=size)], problem.result)
+def launches(problem: Problem) -> list[CudaLaunch]:
+    held, size = choose_slice(problem)
+    threads = held.threads(problem.width, size)
+    grid = {"blocks": problem.rows * size, "threads": threads, "cluster": size}
+    shared_bytes = 8 * size * threads // WARP
+    return [launch(problem, "cluster", held, {"CLUSTER": size}, shared_bytes=shared_bytes, **grid)]

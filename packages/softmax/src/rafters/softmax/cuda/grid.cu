@@ -1,126 +1,126 @@
 // Softmax of rows that fit in the registers and shared memory of the whole GPU. Each of a row's
-// `parts` blocks holds a slice, posts its partial to global memory, and waits for the others. One
-// read, one write; bound by memory, as long as enough blocks are loading while some wait.
+// `splits` blocks holds some columns, publishes its partial in global memory, and polls for the
+// others'. One read, one write; bound by memory, as long as enough blocks load while some wait.
 //
 // Nothing guarantees that a row's blocks are resident together. So a block that has polled
-// `patience` times in vain reduces the missing slices itself, to the same bits, and loads its own
-// again. That is slow, but cannot deadlock.
-//
-// Settings:
-//   HELD     tiles that a thread keeps in registers
-//   STAGED   tiles that it keeps in shared memory
+// `max_polls` times in vain reduces the missing splits itself, to the same bits, and then loads its
+// own again. That is slow, but cannot deadlock.
 #include "math.cuh"
 
-constexpr u32 CLEAR = 1;
-constexpr u32 NONE = ~0u;
+constexpr u32 CLEAR = 1, NONE = ~0u;
 
-// The columns that one block holds.
-class Slice {
+// A block's split of a row. Each thread keeps REG_SLICES slices in registers, and SMEM_SLICES more
+// in shared memory.
+class Split {
  public:
-  __device__ Slice(const Tensors& tensors, const Arguments& args, u32 index)
-      : tensors_(tensors), args_(args), row_(args, index) {}
+  __device__ Split(const Tensors& tensors, const Arguments& args, u32 row)
+      : tensors_(tensors), args_(args), row_(args, row) {}
 
-  __device__ void load(u32 part) {
-    part_ = part;
-    if constexpr (STAGED > 0) {
+  __device__ void load(u32 split) {
+    split_ = split;
+    if constexpr (SMEM_SLICES > 0) {
 #pragma unroll
-      for (int t = 0; t < STAGED; ++t) {
-        share(HELD + t).stage(slots(t));
-        commit_copies();
+      for (int i = 0; i < SMEM_SLICES; ++i) {
+        slice(REG_SLICES + i).copy_to_shared(tensors_.inputs, smem(i));
+        cp_async_commit();
       }
     }
 #pragma unroll
-    for (int t = 0; t < HELD; ++t) held_[t] = share(t).load();
+    for (int i = 0; i < REG_SLICES; ++i) fragments_[i] = slice(i).load(tensors_.inputs);
   }
 
-  // Over each warp. Takes the tiles in the order of their arrival.
+  // Over each warp. Takes the slices in the order of their arrival.
   __device__ Partial reduce() const {
-    Partial partial = {LOWEST_MAX, 0.f};
-    add_staged<0>(partial);
+    Partial partial = {Partial::LOWEST, 0.f};
+    add_from_smem<0>(partial);
 #pragma unroll
-    for (int t = 0; t < HELD; ++t) add(partial, held_[t]);
+    for (int i = 0; i < REG_SLICES; ++i) add(partial, fragments_[i]);
     return partial;
   }
 
-  __device__ void write(Partial total) const {
+  __device__ void write(Partial row) const {
+    Out* output = tensors_.output;
 #pragma unroll
-    for (int t = 0; t < HELD; ++t) Work(args_.scale, held_[t]).write(share(t), total);
+    for (int i = 0; i < REG_SLICES; ++i) {
+      Softmax(args_.scale, fragments_[i]).write(output, slice(i), row);
+    }
 #pragma unroll 1
-    for (int t = 0; t < STAGED; ++t) {
-      Work(args_.scale, share(HELD + t).staged(slots(t))).write(share(HELD + t), total);
+    for (int i = 0; i < SMEM_SLICES; ++i) {
+      const int own = REG_SLICES + i;
+      Softmax(args_.scale, slice(own).load_shared(smem(i))).write(output, slice(own), row);
     }
   }
 
  private:
-  __device__ void add(Partial& partial, const Tile& tile) const {
-    partial = combine(args_.scale, partial, Work(args_.scale, tile).reduce());
-  }
-
-  template <int T>
-  __device__ void add_staged(Partial& partial) const {
-    if constexpr (T < STAGED) {
-      await_copies<STAGED - 1 - T>();
-      add(partial, share(HELD + T).staged(slots(T)));
-      add_staged<T + 1>(partial);
-    }
-  }
-
-  __device__ Share share(int tile) const {
-    const u32 thread = (part_ * (HELD + STAGED) + tile) * blockDim.x + threadIdx.x;
-    return Share(tensors_, row_, args_.width, thread);
-  }
-
-  __device__ static Pack<In, PACK>* slots(int tile) {
-    extern __shared__ Pack<In, PACK> stage[];
-    return stage + tile * blockDim.x * (INPUTS * PACKS);
-  }
-
   const Tensors& tensors_;
   const Arguments& args_;
   Row row_;
-  u32 part_;
-  Tile held_[HELD];
+  u32 split_;
+  Fragment fragments_[REG_SLICES];
+
+  __device__ void add(Partial& partial, const Fragment& fragment) const {
+    partial = Partial::merge(args_.scale, partial, Softmax(args_.scale, fragment).reduce());
+  }
+
+  template <int I>
+  __device__ void add_from_smem(Partial& partial) const {
+    if constexpr (I < SMEM_SLICES) {
+      cp_async_wait<SMEM_SLICES - 1 - I>();
+      add(partial, slice(REG_SLICES + I).load_shared(smem(I)));
+      add_from_smem<I + 1>(partial);
+    }
+  }
+
+  __device__ Slice slice(int i) const {
+    const u32 thread = (split_ * (REG_SLICES + SMEM_SLICES) + i) * blockDim.x + threadIdx.x;
+    return Slice(row_, args_.width, thread);
+  }
+
+  __device__ static Pack<In, PACK>* smem(int i) {
+    extern __shared__ Pack<In, PACK> memory[];
+    return memory + i * blockDim.x * (INPUTS * PACKS);
+  }
 };
 
-// Copies a row's posts to `slots`. Returns a part that has not posted, or NONE.
-__device__ u32 await_posts(const u64* posts, u64* slots, u32 parts, u32 own, u32 patience) {
+// Copies a row's published partials to `smem`. Returns a split that has not published, or NONE.
+__device__ u32 poll_partials(const u64* partials, u64* smem, u32 splits, u32 own, u32 max_polls) {
   bool late = false;
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < parts; i += blockDim.x) {
-    u64 post = load_relaxed(posts + i);
-    for (u32 polls = patience; post == 0 && polls > 0; --polls) post = load_relaxed(posts + i);
-    slots[i] = post;
-    late |= post == 0;
+  for (u32 i = threadIdx.x; i < splits; i += blockDim.x) {
+    u64 word = ld_relaxed(partials + i);
+    for (u32 polls = max_polls; word == 0 && polls > 0; --polls) word = ld_relaxed(partials + i);
+    smem[i] = word;
+    late |= word == 0;
   }
   if (!__syncthreads_or(late)) return NONE;
-  u32 part = own;  // blocks search from different places, so that they share the work
-  while (slots[part] != 0) part = part + 1 < parts ? part + 1 : 0;
-  return part;
+  u32 split = own;  // blocks search from different starts, so that they share the work
+  while (smem[split] != 0) split = split + 1 < splits ? split + 1 : 0;
+  return split;
 }
 
 extern "C" __global__ __maxnreg__(REGISTERS) void softmax_grid(Tensors tensors, Arguments args) {
-  // Each array is written before one of a round's two barriers and read before the other.
-  __shared__ u64 warp_slots[WARP];
-  __shared__ u64 part_slots[MAX_PARTS];
+  // Each array is written before one of the loop's two barriers and read before the other.
+  __shared__ u64 warp_partials[WARP];
+  __shared__ u64 split_partials[MAX_SPLITS];
 
-  await_previous_kernel();
-  if (args.phases == CLEAR) {  // a launch of its own, just before the other
-    release_next_kernel();
-    const u64 post = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (post < args.rows * args.parts) tensors.scratch[post] = 0;
+  pdl_wait();
+  if (args.phases == CLEAR) {  // a launch of its own, just before the main one
+    pdl_launch_dependents();
+    const u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (i < args.rows * args.splits) tensors.partials[i] = 0;
     return;
   }
 
-  const u32 index = blockIdx.x / args.parts, own = blockIdx.x % args.parts;
-  u64* posts = tensors.scratch + u64(index) * args.parts;
-  Slice slice(tensors, args, index);
-  for (u32 part = own, patience = args.patience;; patience = 0) {
-    slice.load(part);
-    const Partial partial = merge_block(args.scale, slice.reduce(), warp_slots);
-    if (threadIdx.x == 0) store_relaxed(posts + part, partial.encode());
-    const u32 missing = await_posts(posts, part_slots, args.parts, own, patience);
-    if (missing == NONE && part == own) break;
-    part = missing == NONE ? own : missing;
+  const u32 row = blockIdx.x / args.splits, own = blockIdx.x % args.splits;
+  u64* partials = tensors.partials + u64(row) * args.splits;
+  Split held(tensors, args, row);
+  for (u32 split = own, max_polls = args.max_polls;; max_polls = 0) {
+    held.load(split);
+    const Partial partial = held.reduce().block_reduce(args.scale, warp_partials);
+    if (threadIdx.x == 0) st_relaxed(partials + split, partial.encode());
+    const u32 missing = poll_partials(partials, split_partials, args.splits, own, max_polls);
+    if (missing == NONE && split == own) break;
+    split = missing == NONE ? own : missing;
   }
-  slice.write(merge(args.scale, part_slots, args.parts));
+  held.write(Partial::merge_all(args.scale, split_partials, args.splits));
 }

@@ -1,88 +1,85 @@
 """Launches grid.cu."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
+from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
-from rafters.core.plan import KernelPlan
-from rafters.softmax.cuda.plan import Tile, dense_views, full_packs, gpu, launch, row_pack
+from rafters.softmax.cuda.launch import REGISTERS, Slice, launch, max_packs, row_pack
 from rafters.softmax.problem import Problem
 
-_PATIENCE = 512  # polls of about a microsecond
-_MAX_PARTS = 320
-_STATIC_SHARED_BYTES = 8 * (WARP + _MAX_PARTS)
-_WORK, _CLEAR = 0, 1
+_MAX_POLLS = 512  # each takes about a microsecond
+_MAX_SPLITS = 320
+_STATIC_SHARED_BYTES = 8 * (WARP + _MAX_SPLITS)
+_MAIN, _CLEAR = 0, 1
 
 
 @dataclass(frozen=True)
-class Slice:
-    """What a block holds; grid.cu explains the terms."""
+class Split:
+    """What a block holds of a row: for each thread, some slices in registers and some more."""
 
-    tile: Tile
+    held: Slice
     threads: int
-    held: int
-    staged: int
+    in_registers: int
+    in_smem: int
 
-    def parts(self, problem: Problem) -> int:
-        return ceil_div(self.tile.threads(problem.width), self.threads * (self.held + self.staged))
+    def splits(self, problem: Problem) -> int:
+        return ceil_div(
+            self.held.threads(problem.width), self.threads * (self.in_registers + self.in_smem)
+        )
 
     def shared_bytes(self, problem: Problem) -> int:
-        column_bytes = sum(view.dtype.itemsize for view in problem.inputs)
-        return self.threads * self.staged * self.tile.packs * self.tile.pack * column_bytes
+        column_bytes = sum(dtype.itemsize for dtype in problem.dtypes[:-1])
+        return self.threads * self.in_smem * self.held.packs * self.held.pack * column_bytes
 
     def blocks_per_sm(self, problem: Problem) -> int:
         shared_bytes = _STATIC_SHARED_BYTES + self.shared_bytes(problem)
-        return gpu(problem).blocks_per_sm(self.threads, self.tile.registers, shared_bytes)
+        return gpu(problem).blocks_per_sm(self.threads, REGISTERS, shared_bytes)
 
     def rows_at_once(self, problem: Problem) -> int:
-        blocks = min(self.blocks_per_sm(problem) * gpu(problem).sm_count, _MAX_PARTS)
-        return blocks // self.parts(problem)
+        blocks = min(self.blocks_per_sm(problem) * gpu(problem).sm_count, _MAX_SPLITS)
+        return blocks // self.splits(problem)
 
 
 def refusal(problem: Problem) -> str | None:
-    if choose_slice(problem).rows_at_once(problem) == 0:
+    if choose_split(problem).rows_at_once(problem) == 0:
         return f"the GPU's registers and shared memory cannot hold a row of {problem.width}"
     return None
 
 
-def is_fastest(problem: Problem) -> bool:
+def is_preferred(problem: Problem) -> bool:
     """While one row waits, another must be there to keep memory busy."""
-    return choose_slice(problem).rows_at_once(problem) >= min(problem.rows.count, 2)
+    return choose_split(problem).rows_at_once(problem) >= min(problem.rows, 2)
 
 
-def choose_slice(problem: Problem) -> Slice:
+def choose_split(problem: Problem) -> Split:
     """The smallest at which all rows are resident at once. Failing that, the largest."""
     pack = row_pack(problem)
-    tile = Tile(pack, full_packs(problem, pack) // 2)
-    if pack * problem.inputs[0].dtype.itemsize >= 4 and all(dense_views(problem, pack)):
-        slices = [Slice(tile, 256, 1, 1), *(Slice(tile, 512, 1, n) for n in (1, 2, 3))]
+    held = Slice(pack, max_packs(problem, pack) // 2)
+    if pack * problem.dtypes[0].itemsize >= 4 and all(problem.vectorized(pack)):
+        options = [Split(held, 256, 1, 1), *(Split(held, 512, 1, n) for n in (1, 2, 3))]
     else:  # cp.async cannot move these
-        slices = [Slice(tile, 256, 2, 0), Slice(tile, 512, 2, 0)]
-    slices = [s for s in slices if s.blocks_per_sm(problem) >= 2]
-    return next((s for s in slices if s.rows_at_once(problem) >= problem.rows.count), slices[-1])
+        options = [Split(held, 256, 2, 0), Split(held, 512, 2, 0)]
+    options = [s for s in options if s.blocks_per_sm(problem) >= 2]
+    return next((s for s in options if s.rows_at_once(problem) >= problem.rows), options[-1])
 
 
-def plan(problem: Problem, patience: int = _PATIENCE) -> KernelPlan:
-    chosen = choose_slice(problem)
-    parts = chosen.parts(problem)
-    blocks = problem.rows.count * parts
-
-    def phase(phases: int) -> CudaLaunch:
-        return launch(
-            problem,
-            "grid",
-            chosen.tile,
-            blocks=blocks,
-            threads=chosen.threads,
-            shared_bytes=chosen.shared_bytes(problem),
-            parts=parts,
-            phases=phases,
-            patience=patience,
-            HELD=chosen.held,
-            STAGED=chosen.staged,
-            MAX_PARTS=_MAX_PARTS,
-        )
-
-    clear = replace(phase(_CLEAR), blocks=ceil_div(blocks, chosen.threads))
-    return KernelPlan([clear, phase(_WORK)], problem.result, scratch_words=blocks)
+def launches(problem: Problem, max_polls: int = _MAX_POLLS) -> list[CudaLaunch]:
+    split = choose_split(problem)
+    blocks = problem.rows * split.splits(problem)
+    phase = partial(
+        launch,
+        problem,
+        "grid",
+        split.held,
+        {"REG_SLICES": split.in_registers, "SMEM_SLICES": split.in_smem, "MAX_SPLITS": _MAX_SPLITS},
+        threads=split.threads,
+        shared_bytes=split.shared_bytes(problem),
+        splits=split.splits(problem),
+        max_polls=max_polls,
+        partials=blocks,
+    )
+    clear = phase(phases=_CLEAR, blocks=ceil_div(blocks, split.threads))
+    return [clear, phase(phases=_MAIN, blocks=blocks)]

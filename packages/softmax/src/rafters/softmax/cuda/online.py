@@ -1,30 +1,25 @@
 """Launches online.cu."""
 
+from functools import partial
+
+from rafters.core.backend import gpu
+from rafters.core.device import MAX_THREADS
 from rafters.core.integers import ceil_div, clamp
-from rafters.core.plan import KernelPlan
-from rafters.softmax.cuda.plan import MAX_THREADS, Tile, full_packs, gpu, launch, row_pack
+from rafters.core.launch import CudaLaunch
+from rafters.softmax.cuda.launch import Slice, launch, max_packs, row_pack
 from rafters.softmax.problem import Problem
 
 _REDUCE, _WRITE = 1, 2
 
 
-def plan(problem: Problem) -> KernelPlan:
-    pack, rows = row_pack(problem), problem.rows.count
-    tile = Tile(pack, full_packs(problem, pack) // 2)
-    threads = min(tile.threads(problem.width), MAX_THREADS)
-    chunk = (threads * tile.packs - tile.slack(problem.width)) * pack
-    parts = clamp(gpu(problem).sm_count // rows, 1, ceil_div(problem.width, chunk))
-    launches = [
-        launch(
-            problem,
-            "online",
-            tile,
-            blocks=rows * parts,
-            threads=threads,
-            parts=parts,
-            chunk=chunk,
-            phases=phases,
-        )
-        for phases in ([_REDUCE | _WRITE] if parts == 1 else [_REDUCE, _WRITE])
-    ]
-    return KernelPlan(launches, problem.result, scratch_words=rows * parts if parts > 1 else 0)
+def launches(problem: Problem) -> list[CudaLaunch]:
+    pack = row_pack(problem)
+    held = Slice(pack, max_packs(problem, pack) // 2)
+    threads = min(held.threads(problem.width), MAX_THREADS)
+    chunk = (threads * held.packs - held.slack(problem.width)) * pack
+    splits = clamp(gpu(problem).sm_count // problem.rows, 1, ceil_div(problem.width, chunk))
+    blocks = problem.rows * splits
+    online = partial(launch, problem, "online", held, blocks=blocks, threads=threads, chunk=chunk)
+    if splits == 1:
+        return [online(phases=_REDUCE | _WRITE)]
+    return [online(splits=splits, partials=blocks, phases=phase) for phase in (_REDUCE, _WRITE)]

@@ -1,14 +1,9 @@
 // The textbook softmax, for study: one pass over the row for its maximum, one for the sum, one to
-// write. Rows that do not stay in cache cost twice the traffic of the one-read kernels.
-//
-// Settings:
-//   REDUCTION   how the threads of a row combine their values
-//   PACK        columns per access
-//   THREADS     per block
-#include <rafters/memory.cuh>
-#include <rafters/warp.cuh>
+// write. Rows that do not stay in cache cost twice the traffic of the one-read kernels. REDUCTION
+// says how the threads of a row combine their values.
+#include <rafters/ptx/memory.cuh>
 
-#include "scale.cuh"
+#include "arguments.cuh"
 
 #ifdef RAFTERS_USES_CCCL
 #include <cub/block/block_reduce.cuh>
@@ -32,24 +27,15 @@ __device__ float reduce_tree(float value, Combine combine) {
   return values[0];
 }
 
-// Register to register, with no barrier.
-template <int LANES = WARP, class Combine>
-__device__ float reduce_warp(float value, Combine combine) {
-  for (int step = LANES / 2; step > 0; step /= 2) {
-    value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
-  }
-  return value;
-}
-
-// Within each warp, then across the warps' results: one barrier.
+// Shuffles within each warp, then across the warps' results: one barrier.
 template <class Combine>
 __device__ float reduce_shuffle(float value, Combine combine) {
   constexpr int WARPS = THREADS / WARP;
   __shared__ float values[WARPS];
-  value = reduce_warp(value, combine);
+  value = warp_reduce(value, combine);
   if (lane_index() == 0) values[warp_index()] = value;
   __syncthreads();
-  return reduce_warp<WARPS>(values[lane_index() % WARPS], combine);
+  return warp_reduce<WARPS>(values[lane_index() % WARPS], combine);
 }
 
 #ifdef RAFTERS_USES_CCCL
@@ -70,7 +56,7 @@ template <class Combine>
 __device__ float reduce(float value, Combine combine) {
   if constexpr (REDUCTION == TREE) return reduce_tree(value, combine);
   if constexpr (REDUCTION == SHUFFLE) return reduce_shuffle(value, combine);
-  if constexpr (REDUCTION == WARP_PER_ROW) return reduce_warp(value, combine);
+  if constexpr (REDUCTION == WARP_PER_ROW) return warp_reduce(value, combine);
   if constexpr (REDUCTION == CUB) return reduce_cub(value, combine);
 }
 
@@ -80,7 +66,7 @@ __device__ void for_each_pack(const Tensors& tensors, const Row& row, i64 width,
   constexpr int STEP = ROW_THREADS * PACK;
 #pragma unroll 4
   for (i64 column = threadIdx.x % ROW_THREADS * PACK; column < width; column += STEP) {
-    visit(column, load<PACK>(tensors.inputs[0] + row.offset(0, column)));
+    visit(column, ld_global<PACK>(tensors.inputs[0] + row.offset(0, column)));
   }
 }
 
@@ -91,31 +77,31 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void softmax_three_pass(Tens
   const Row row(args, index);
 
   // Pass 1: the maximum.
-  float max = -FLOAT_MAX;
+  float row_max = -FLOAT_MAX;
   for_each_pack(tensors, row, args.width, [&](i64, Pack<In, PACK> x) {
-    for (int i = 0; i < PACK; ++i) max = fmaxf(max, SIGN * x[i]);
+    for (int i = 0; i < PACK; ++i) row_max = fmaxf(row_max, SIGN * x[i]);
   });
-  max = reduce(max, [](float a, float b) { return fmaxf(a, b); });
+  row_max = reduce(row_max, [](float a, float b) { return fmaxf(a, b); });
 
   // Pass 2: the sum. A thread may add millions of terms, so it carries the rounding error (Kahan).
-  float sum = 0, lost = 0;
+  float row_sum = 0, error = 0;
   for_each_pack(tensors, row, args.width, [&](i64, Pack<In, PACK> x) {
-    float term = lost;
-    for (int i = 0; i < PACK; ++i) term += weight(args.scale, SIGN * x[i], max);
-    const float next = sum + term;
-    lost = term - (next - sum);
-    sum = next;
+    float term = error;
+    for (int i = 0; i < PACK; ++i) term += args.scale.exp_shifted(SIGN * x[i], row_max);
+    const float next = row_sum + term;
+    error = term - (next - row_sum);
+    row_sum = next;
   });
-  sum = reduce(sum, [](float a, float b) { return a + b; });
+  row_sum = reduce(row_sum, [](float a, float b) { return a + b; });
 
   // Pass 3: the results.
-  const float normaliser = LOG ? logf(sum) : reciprocal(sum);
+  const float normalizer = LOG ? logf(row_sum) : rcp_approx(row_sum);
   for_each_pack(tensors, row, args.width, [&](i64 column, Pack<In, PACK> x) {
     float y[PACK];
     for (int i = 0; i < PACK; ++i) {
-      y[i] = LOG ? gap(args.scale, SIGN * x[i], max) - normaliser
-                 : weight(args.scale, SIGN * x[i], max) * normaliser;
+      y[i] = LOG ? args.scale.shifted(SIGN * x[i], row_max) - normalizer
+                 : args.scale.exp_shifted(SIGN * x[i], row_max) * normalizer;
     }
-    store(tensors.output + row.offset(OUTPUT, column), Pack<Out, PACK>::from(y));
+    st_global(tensors.output + row.offset(OUTPUT, column), Pack<Out, PACK>::from(y));
   });
 }

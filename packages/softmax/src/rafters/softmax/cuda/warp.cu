@@ -5,8 +5,8 @@
 extern "C" __global__ __maxnreg__(REGISTERS) void softmax_warp(Tensors tensors, Arguments args) {
   const u64 row = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
   // Lanes past the last row hold no column, but stay for the shuffles.
-  const Share share(tensors, Row(args, row), row < args.rows ? args.width : 0, threadIdx.x % LANES);
-  await_previous_kernel();
-  Work work(args.scale, share.load());
-  work.write(share, work.reduce());
+  const Slice slice(Row(args, row), row < args.rows ? args.width : 0, threadIdx.x % LANES);
+  pdl_wait();
+  Softmax softmax(args.scale, slice.load(tensors.inputs));
+  softmax.write(tensors.output, slice, softmax.reduce());
 }

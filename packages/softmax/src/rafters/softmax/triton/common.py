@@ -7,7 +7,7 @@ Every kernel takes its tensors, then `count` rows of `width` columns, the `sizes
     PACK           every row starts and ends on a multiple of it; 0 if columns are strided
     LOG            log_softmax
     SIGN           the scale's sign, applied as the forward loads; `scale` is then positive
-    EXTREME        `scale` is a float64, too large or too small for float32 arithmetic
+    FP64_SCALE        `scale` is a float64, too large or too small for float32 arithmetic
 """
 
 import triton
@@ -55,29 +55,31 @@ def load_or_zero(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_max(x: tl.tensor) -> tl.tensor:
+def max_of_rows(x: tl.tensor) -> tl.tensor:
     """At least LOWEST, so that -inf minus it is -inf."""
     return tl.maximum(tl.max(x, 1, keep_dims=True), LOWEST)
 
 
 @triton.jit
-def row_sum(x: tl.tensor) -> tl.tensor:
+def sum_of_rows(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, 1, keep_dims=True)
 
 
 @triton.jit
-def gap(x: tl.tensor, top: tl.tensor, scale: tl.tensor, EXTREME: tl.constexpr) -> tl.tensor:
-    """scale * (x - top). The difference of the halves cannot overflow."""
-    if EXTREME:
-        result = ((x.to(tl.float64) - top.to(tl.float64)) * scale).to(tl.float32)
+def shifted(
+    x: tl.tensor, row_max: tl.tensor, scale: tl.tensor, FP64_SCALE: tl.constexpr
+) -> tl.tensor:
+    """scale * (x - row_max). Halving both first keeps the difference from overflowing."""
+    if FP64_SCALE:
+        result = ((x.to(tl.float64) - row_max.to(tl.float64)) * scale).to(tl.float32)
     else:
-        result = (0.5 * x - 0.5 * top) * (2 * scale)
+        result = (0.5 * x - 0.5 * row_max) * (2 * scale)
     return result
 
 
 @triton.jit
-def normalise(gaps: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
-    return gaps - tl.log(total) if LOG else tl.exp(gaps) * (1 / total)
+def normalize(logits: tl.tensor, row_sum: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    return logits - tl.log(row_sum) if LOG else tl.exp(logits) * (1 / row_sum)
 
 
 @triton.jit
@@ -88,41 +90,21 @@ def gradient_terms(grad: tl.tensor, y: tl.tensor, LOG: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def gradient(
-    grad: tl.tensor, y: tl.tensor, total: tl.tensor, scale: tl.tensor, LOG: tl.constexpr,
-    EXTREME: tl.constexpr,
+    grad: tl.tensor, y: tl.tensor, row_sum: tl.tensor, scale: tl.tensor, LOG: tl.constexpr,
+    FP64_SCALE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    result = grad - tl.exp(y) * total if LOG else y * (grad - total)
-    if EXTREME:
+    result = grad - tl.exp(y) * row_sum if LOG else y * (grad - row_sum)
+    if FP64_SCALE:
         result = result.to(tl.float64)
     return (result * scale).to(tl.float32)
 
 
 @triton.jit
-def load_logits_from(
-    x_ptr: tl.tensor, start: tl.tensor, rows: tl.tensor, width: tl.tensor, sizes: tl.tuple,
-    strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr, SIGN: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """One step of a loop over a single row."""
-    columns = start + tl.arange(0, COLUMNS)
-    mask = (columns < known_multiple(width, PACK))[None, :]
-    return load_logits(addresses(x_ptr, rows, columns, sizes, strides, PACK), mask, SIGN)
-
-
-@triton.jit
-def load_from(
+def chunk(
     tensor: tl.tensor, start: tl.tensor, rows: tl.tensor, width: tl.tensor, sizes: tl.tuple,
     strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The addresses and the mask of COLUMNS columns from `start` on, in a loop over one row."""
     columns = start + tl.arange(0, COLUMNS)
     mask = (columns < known_multiple(width, PACK))[None, :]
-    return load_or_zero(addresses(tensor, rows, columns, sizes, strides, PACK), mask)
-
-
-@triton.jit
-def store_from(
-    tensor: tl.tensor, start: tl.tensor, values: tl.tensor, rows: tl.tensor, width: tl.tensor,
-    sizes: tl.tuple, strides: tl.tuple, COLUMNS: tl.constexpr, PACK: tl.constexpr,
-) -> None:  # fmt: skip
-    columns = start + tl.arange(0, COLUMNS)
-    mask = (columns < known_multiple(width, PACK))[None, :]
-    tl.store(addresses(tensor, rows, columns, sizes, strides, PACK), values, mask)
+    return addresses(tensor, rows, columns, sizes, strides, PACK), mask

@@ -4,9 +4,10 @@ again to write. Bound by memory, at half the copy rate unless the row stays in c
 import triton
 import triton.language as tl
 
-from rafters.core.plan import KernelPlan
+from rafters.core.triton_launch import TritonLaunch
 from rafters.softmax.problem import Problem
-from rafters.softmax.triton import common, tiles
+from rafters.softmax.triton import common, launch
+from rafters.softmax.triton.common import chunk, load_logits
 
 
 @triton.jit
@@ -15,31 +16,28 @@ def softmax_three_pass(
     count: tl.tensor, width: tl.tensor, sizes: tl.tuple, x_strides: tl.tuple, y_strides: tl.tuple,
     scale: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, LOG: tl.constexpr,
-    SIGN: tl.constexpr, EXTREME: tl.constexpr,
+    SIGN: tl.constexpr, FP64_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = common.tile_rows(ROWS)
-    tops = tl.full((ROWS, COLUMNS), common.LOWEST, tl.float32)
+    maxima = tl.full((ROWS, COLUMNS), common.LOWEST, tl.float32)
     for start in range(0, width, COLUMNS):
-        x = common.load_logits_from(
-            x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK, SIGN
-        )
-        tops = tl.maximum(tops, x)
-    top = common.row_max(tops)
+        x = load_logits(*chunk(x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK), SIGN)
+        maxima = tl.maximum(maxima, x)
+    row_max = common.max_of_rows(maxima)
 
-    total = tl.zeros((ROWS, 1), tl.float64)  # float32 would drift over a long row
+    row_sum = tl.zeros((ROWS, 1), tl.float64)  # float32 would drift over a long row
     for start in range(0, width, COLUMNS):
-        x = common.load_logits_from(
-            x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK, SIGN
-        )
-        total += common.row_sum(tl.exp(common.gap(x, top, scale, EXTREME)))
+        x = load_logits(*chunk(x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK), SIGN)
+        row_sum += common.sum_of_rows(tl.exp(common.shifted(x, row_max, scale, FP64_SCALE)))
 
     for start in range(0, width, COLUMNS):
-        x = common.load_logits_from(
-            x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK, SIGN
+        x = load_logits(*chunk(x_ptr, start, rows, width, sizes, x_strides, COLUMNS, PACK), SIGN)
+        y = common.normalize(
+            common.shifted(x, row_max, scale, FP64_SCALE), row_sum.to(tl.float32), LOG
         )
-        y = common.normalise(common.gap(x, top, scale, EXTREME), total.to(tl.float32), LOG)
-        common.store_from(y_ptr, start, y, rows, width, sizes, y_strides, COLUMNS, PACK)
+        pointers, mask = chunk(y_ptr, start, rows, width, sizes, y_strides, COLUMNS, PACK)
+        tl.store(pointers, y, mask)
 
 
-def plan(problem: Problem) -> KernelPlan:
-    return tiles.streaming_plan(problem, softmax_three_pass)
+def launches(problem: Problem) -> list[TritonLaunch]:
+    return launch.streaming_launches(problem, softmax_three_pass)

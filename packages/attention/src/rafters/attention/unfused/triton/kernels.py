@@ -10,7 +10,8 @@ import triton.language as tl
 
 from rafters.attention.triton import geometry, memory, scores
 from rafters.attention.triton.arguments import Heads, Layout
-from rafters.attention.triton.geometry import PerAxis, Place
+from rafters.attention.triton.geometry import PerAxis, TileCoord
+from rafters.attention.triton.memory import head_view, undilated_view
 from rafters.attention.unfused.triton import slots
 
 _LONG_SUM = tl.constexpr(32)  # a score is a result here, and has no softmax to hide its error
@@ -18,84 +19,84 @@ _LONG_SUM = tl.constexpr(32)  # a score is a result here, and has no softmax to 
 
 @triton.jit
 def unfused_scores(
-    q_ptr: tl.tensor, k_ptr: tl.tensor, rpb_ptr: tl.tensor, more_k_ptr: tl.tensor,
+    q_ptr: tl.tensor, k_ptr: tl.tensor, rpb_ptr: tl.tensor, extra_k_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    q_layout: Layout, k_layout: Layout, rpb_layout: Layout, more_k_layout: Layout,
+    q_layout: Layout, k_layout: Layout, rpb_layout: Layout, extra_k_layout: Layout,
     out_layout: Layout,
-    axes: PerAxis, heads: Heads, more: tl.tensor, spare: tl.tensor,
+    axes: PerAxis, heads: Heads, extra: tl.tensor, spare: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each slot gets query . key + bias, or else `spare`."""
-    place = geometry.own_place(axes, heads, OWN)
-    head, home = place.head, place.corner
-    seen = geometry.reach_of(place, axes, OWN, False)
-    reach = slots.with_spare(seen, axes)
-    own = geometry.before(place.lengths, home, OWN)
-    q = memory.load(memory.slab(q_ptr, q_layout, place, head, axes), home, own, OWN, D)
-    keys = memory.slab(k_ptr, k_layout, place, head, axes)
-    outs = memory.slab(out_ptr, out_layout, place, head, axes)
+    coord = geometry.own_coord(axes, heads, OWN)
+    head, own_corner = coord.head, coord.corner
+    seen = geometry.windows_of(coord, axes, OWN, False)
+    windows = slots.with_spare(seen, axes)
+    own = geometry.before(coord.lengths, own_corner, OWN)
+    q = memory.load(head_view(q_ptr, q_layout, coord, head, axes), own_corner, own, OWN, D)
+    keys = head_view(k_ptr, k_layout, coord, head, axes)
+    outs = head_view(out_ptr, out_layout, coord, head, axes)
 
-    corner = reach.halo_first
-    for _step in range(geometry.steps(reach, OTHER)):
-        k = memory.load(keys, corner, geometry.before(reach.halo_end, corner, OTHER), OTHER, D)
+    corner = windows.halo_first
+    for _step in range(geometry.steps(windows, OTHER)):
+        k = memory.load(keys, corner, geometry.before(windows.halo_end, corner, OTHER), OTHER, D)
         out = scores.product(q, tl.trans(k), False, _LONG_SUM)
-        listed = slots.listed(reach, own, corner, OTHER)
+        listed = slots.listed(windows, own, corner, OTHER)
         if rpb_ptr is not None:
             out += scores.bias(
-                rpb_ptr, rpb_layout, head, axes, home, corner, listed, OWN, OTHER, False
+                rpb_ptr, rpb_layout, head, axes, own_corner, corner, listed, OWN, OTHER, False
             )
         for i in tl.static_range(len(axes)):
             if axes[i].causal:
-                out = tl.where(geometry.meets_along(seen, corner, OTHER, i), out, spare)
-        pointers = slots.of_pairs(outs, axes, reach, home, corner, OWN, OTHER)
+                out = tl.where(geometry.in_window_along(seen, corner, OTHER, i), out, spare)
+        pointers = slots.of_pairs(outs, axes, windows, own_corner, corner, OWN, OTHER)
         tl.store(pointers, out.to(q.dtype), listed)
-        corner = geometry.advance(corner, reach, OTHER)
+        corner = geometry.advance(corner, windows, OTHER)
 
-    if more_k_ptr is not None:
+    if extra_k_ptr is not None:
         ROW: tl.constexpr = geometry.flat(OTHER)
-        more_keys = memory.whole_slab(more_k_ptr, more_k_layout, place.batch, head)
-        for start in range(0, more, ROW[0]):
-            wanted = geometry.before((more,), (start,), ROW)
-            k = memory.load(more_keys, (start,), wanted, ROW, D)
+        extra_keys = undilated_view(extra_k_ptr, extra_k_layout, coord.batch, head)
+        for start in range(0, extra, ROW[0]):
+            valid = geometry.before((extra,), (start,), ROW)
+            k = memory.load(extra_keys, (start,), valid, ROW, D)
             out = scores.product(q, tl.trans(k), False, _LONG_SUM)
-            pointers = slots.of_additional(outs, axes, home, start, OWN, ROW[0])
-            tl.store(pointers, out.to(q.dtype), own[:, None] & wanted[None, :])
+            pointers = slots.of_additional(outs, axes, own_corner, start, OWN, ROW[0])
+            tl.store(pointers, out.to(q.dtype), own[:, None] & valid[None, :])
 
 
 @triton.jit
 def unfused_gather(
-    attn_ptr: tl.tensor, k_ptr: tl.tensor, more_k_ptr: tl.tensor, out_ptr: tl.tensor,
-    attn_layout: Layout, k_layout: Layout, more_k_layout: Layout, out_layout: Layout,
-    axes: PerAxis, heads: Heads, more: tl.tensor,
+    attn_ptr: tl.tensor, k_ptr: tl.tensor, extra_k_ptr: tl.tensor, out_ptr: tl.tensor,
+    attn_layout: Layout, k_layout: Layout, extra_k_layout: Layout, out_layout: Layout,
+    axes: PerAxis, heads: Heads, extra: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each query gets the sum of its keys, weighted by its slots."""
-    place = geometry.own_place(axes, heads, OWN)
-    head, home = place.head, place.corner
-    reach = geometry.reach_of(place, axes, OWN, False)
-    own = geometry.before(place.lengths, home, OWN)
-    keys = memory.slab(k_ptr, k_layout, place, head, axes)
-    attn = memory.slab(attn_ptr, attn_layout, place, head, axes)
+    coord = geometry.own_coord(axes, heads, OWN)
+    head, own_corner = coord.head, coord.corner
+    windows = geometry.windows_of(coord, axes, OWN, False)
+    own = geometry.before(coord.lengths, own_corner, OWN)
+    keys = head_view(k_ptr, k_layout, coord, head, axes)
+    attn = head_view(attn_ptr, attn_layout, coord, head, axes)
 
     out = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    corner = reach.halo_first
-    for _step in range(geometry.steps(reach, OTHER)):
-        k = memory.load(keys, corner, geometry.before(reach.halo_end, corner, OTHER), OTHER, D)
-        pointers = slots.of_pairs(attn, axes, reach, home, corner, OWN, OTHER)
-        weights = tl.load(pointers, slots.listed(reach, own, corner, OTHER), other=0.0)
-        out = scores.accumulate(out, weights, k)
-        corner = geometry.advance(corner, reach, OTHER)
+    corner = windows.halo_first
+    for _step in range(geometry.steps(windows, OTHER)):
+        k = memory.load(keys, corner, geometry.before(windows.halo_end, corner, OTHER), OTHER, D)
+        pointers = slots.of_pairs(attn, axes, windows, own_corner, corner, OWN, OTHER)
+        p = tl.load(pointers, slots.listed(windows, own, corner, OTHER), other=0.0)
+        out = scores.accumulate(out, p, k)
+        corner = geometry.advance(corner, windows, OTHER)
 
-    if more_k_ptr is not None:
+    if extra_k_ptr is not None:
         ROW: tl.constexpr = geometry.flat(OTHER)
-        more_keys = memory.whole_slab(more_k_ptr, more_k_layout, place.batch, head)
-        for start in range(0, more, ROW[0]):
-            wanted = geometry.before((more,), (start,), ROW)
-            pointers = slots.of_additional(attn, axes, home, start, OWN, ROW[0])
-            weights = tl.load(pointers, own[:, None] & wanted[None, :], other=0.0)
-            out = scores.accumulate(out, weights, memory.load(more_keys, (start,), wanted, ROW, D))
+        extra_keys = undilated_view(extra_k_ptr, extra_k_layout, coord.batch, head)
+        for start in range(0, extra, ROW[0]):
+            valid = geometry.before((extra,), (start,), ROW)
+            pointers = slots.of_additional(attn, axes, own_corner, start, OWN, ROW[0])
+            p = tl.load(pointers, own[:, None] & valid[None, :], other=0.0)
+            out = scores.accumulate(out, p, memory.load(extra_keys, (start,), valid, ROW, D))
 
-    memory.store(memory.slab(out_ptr, out_layout, place, head, axes), home, own, out, OWN, D)
+    memory.store(head_view(out_ptr, out_layout, coord, head, axes), own_corner, own, out, OWN, D)
 
 
 @triton.jit
@@ -106,23 +107,23 @@ def unfused_spread(
     OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each key gets the sum of the queries that see it, weighted by their slots for it."""
-    place = geometry.own_place(axes, heads, OWN)
-    head, home = place.head, place.corner
-    audience = geometry.reach_of(place, axes, OWN, True)
-    queries = memory.slab(q_ptr, q_layout, place, head, axes)
-    attn = memory.slab(attn_ptr, attn_layout, place, head, axes)
+    coord = geometry.own_coord(axes, heads, OWN)
+    head, own_corner = coord.head, coord.corner
+    seen_by = geometry.windows_of(coord, axes, OWN, True)
+    queries = head_view(q_ptr, q_layout, coord, head, axes)
+    attn = head_view(attn_ptr, attn_layout, coord, head, axes)
 
     out = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    corner = audience.halo_first
-    for _step in range(geometry.steps(audience, OTHER)):
-        wanted = geometry.before(audience.halo_end, corner, OTHER)
-        q = memory.load(queries, corner, wanted, OTHER, D)
-        there = Place(place.batch, head, place.groups, place.lengths, corner)
-        reach = geometry.reach_of(there, axes, OTHER, False)
-        pointers = slots.of_pairs(attn, axes, reach, corner, home, OTHER, OWN)
-        weights = tl.load(pointers, slots.listed(reach, wanted, home, OWN), other=0.0)
-        out = scores.accumulate(out, tl.trans(weights), q)
-        corner = geometry.advance(corner, audience, OTHER)
+    corner = seen_by.halo_first
+    for _step in range(geometry.steps(seen_by, OTHER)):
+        valid = geometry.before(seen_by.halo_end, corner, OTHER)
+        q = memory.load(queries, corner, valid, OTHER, D)
+        query_coord = TileCoord(coord.batch, head, coord.groups, coord.lengths, corner)
+        windows = geometry.windows_of(query_coord, axes, OTHER, False)
+        pointers = slots.of_pairs(attn, axes, windows, corner, own_corner, OTHER, OWN)
+        p = tl.load(pointers, slots.listed(windows, valid, own_corner, OWN), other=0.0)
+        out = scores.accumulate(out, tl.trans(p), q)
+        corner = geometry.advance(corner, seen_by, OTHER)
 
-    own = geometry.before(place.lengths, home, OWN)
-    memory.store(memory.slab(out_ptr, out_layout, place, head, axes), home, own, out, OWN, D)
+    own = geometry.before(coord.lengths, own_corner, OWN)
+    memory.store(head_view(out_ptr, out_layout, coord, head, axes), own_corner, own, out, OWN, D)

@@ -6,6 +6,7 @@ import triton.language as tl
 from rafters.attention.triton import geometry, memory, scores
 from rafters.attention.triton.arguments import Divisor, Heads, Layout
 from rafters.attention.triton.geometry import PerAxis
+from rafters.attention.triton.memory import head_view, undilated_view
 from rafters.attention.unfused.triton import slots
 
 
@@ -13,15 +14,15 @@ from rafters.attention.unfused.triton import slots
 def unfused_drpb(
     attn_ptr: tl.tensor, parts_ptr: tl.tensor, attn_layout: Layout, parts_layout: Layout,
     axes: PerAxis, heads: Heads,
-    batches: tl.tensor, batch_parts: Divisor, places: tl.tensor, place_parts: tl.tensor,
+    batches: tl.tensor, batch_parts: Divisor, tiles_per_head: tl.tensor, tile_parts: tl.tensor,
     entries: tl.tensor, slices: Divisor,
     OWN: tl.constexpr, OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a run of one head's entries, and reads the slot that each query has for each.
-    A part is some places of query tiles, in some images."""
+    A part is some query tiles, in some images."""
     index, run = geometry.divide(tl.program_id(0), slices)
     part, head = geometry.divide(index, heads.inner)
-    first_place, first_batch = geometry.divide(part, batch_parts)
+    first_tile, first_batch = geometry.divide(part, batch_parts)
     entry = run * OTHER[0] + tl.arange(0, OTHER[0])
     apart: PerAxis = ()  # key - query
     digits = entry
@@ -29,32 +30,32 @@ def unfused_drpb(
         apart = (digits % (2 * axes[i].size - 1) - (axes[i].size - 1),) + apart
         digits //= 2 * axes[i].size - 1
 
-    total = tl.zeros((geometry.volume(OWN), geometry.volume(OTHER)), tl.float32)
-    for tile in range(first_place, places, place_parts):
-        spot, _left = geometry.place_of(tile, 0, head, axes, OWN)
-        reach = geometry.reach_of(spot, axes, OWN, False)
-        attn = memory.slab(attn_ptr, attn_layout, spot, head, axes)
+    acc = tl.zeros((geometry.volume(OWN), geometry.volume(OTHER)), tl.float32)
+    for tile in range(first_tile, tiles_per_head, tile_parts):
+        image_coord, _left = geometry.coord_of(tile, 0, head, axes, OWN)
+        windows = geometry.windows_of(image_coord, axes, OWN, False)
+        attn = head_view(attn_ptr, attn_layout, image_coord, head, axes)
         steps = slots.steps_of(attn, axes)
-        offsets = memory.distances(attn.steps, spot.corner, OWN)[:, None]
-        listed = geometry.before(spot.lengths, spot.corner, OWN)[:, None]
+        offsets = memory.distances(attn.steps, image_coord.corner, OWN)[:, None]
+        listed = geometry.before(image_coord.lengths, image_coord.corner, OWN)[:, None]
         for i in tl.static_range(len(axes)):
-            key = (spot.corner[i] + geometry.offsets(OWN, i))[:, None] + apart[i][None, :]
-            listed &= (key >= reach.firsts[i][:, None]) & (key < reach.ends[i][:, None])
-            offsets += (key - reach.firsts[i][:, None]) * steps[i]
+            key = (image_coord.corner[i] + geometry.offsets(OWN, i))[:, None] + apart[i][None, :]
+            listed &= (key >= windows.firsts[i][:, None]) & (key < windows.ends[i][:, None])
+            offsets += (key - windows.firsts[i][:, None]) * steps[i]
         for batch in range(first_batch, batches, batch_parts.number):
             image = attn.base + tl.cast(batch, tl.int64) * attn_layout.batch
-            total += tl.load(image + offsets, listed, other=0.0).to(tl.float32)
+            acc += tl.load(image + offsets, listed, other=0.0).to(tl.float32)
 
-    table = memory.whole_slab(parts_ptr, parts_layout, part, head)
-    tl.store(table.base + entry, tl.sum(total, 0), entry < entries)
+    table = undilated_view(parts_ptr, parts_layout, part, head)
+    tl.store(table.base + entry, tl.sum(acc, 0), entry < entries)
 
 
 @triton.jit
-def unfused_dmore(
+def unfused_dextra(
     attn_ptr: tl.tensor, q_ptr: tl.tensor, out_ptr: tl.tensor,
     attn_layout: Layout, q_layout: Layout, out_layout: Layout,
-    axes: PerAxis, heads: Heads, more: tl.tensor,
-    key_tiles: Divisor, batches: Divisor, places: tl.tensor, parts: tl.tensor,
+    axes: PerAxis, heads: Heads, extra: tl.tensor,
+    key_tiles: Divisor, batches: Divisor, tiles_per_head: tl.tensor, part_count: tl.tensor,
     OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     """`unfused_spread` for a row of additional keys. The result's batch axis is (part, batch), and
@@ -62,17 +63,17 @@ def unfused_dmore(
     index, key_tile = geometry.divide(tl.program_id(0), key_tiles)
     row, head = geometry.divide(index, heads.inner)
     part, batch = geometry.divide(row, batches)
-    home = (key_tile * OWN[0],)
-    own = geometry.before((more,), home, OWN)
-    queries = memory.whole_slab(q_ptr, q_layout, batch, head)
-    attn = memory.whole_slab(attn_ptr, attn_layout, batch, head)
+    own_corner = (key_tile * OWN[0],)
+    own = geometry.before((extra,), own_corner, OWN)
+    queries = undilated_view(q_ptr, q_layout, batch, head)
+    attn = undilated_view(attn_ptr, attn_layout, batch, head)
 
     out = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    for tile in range(part, places, parts):
-        place, _left = geometry.place_of(tile, batch, head, axes, OTHER)
-        wanted = geometry.before(place.lengths, place.corner, OTHER)
-        pointers = slots.of_additional(attn, axes, place.corner, home[0], OTHER, OWN[0])
-        weights = tl.load(pointers, wanted[:, None] & own[None, :], other=0.0)
-        q = memory.load(queries, place.corner, wanted, OTHER, D)
-        out = scores.accumulate(out, tl.trans(weights), q)
-    memory.store(memory.whole_slab(out_ptr, out_layout, row, head), home, own, out, OWN, D)
+    for tile in range(part, tiles_per_head, part_count):
+        coord, _left = geometry.coord_of(tile, batch, head, axes, OTHER)
+        valid = geometry.before(coord.lengths, coord.corner, OTHER)
+        pointers = slots.of_additional(attn, axes, coord.corner, own_corner[0], OTHER, OWN[0])
+        p = tl.load(pointers, valid[:, None] & own[None, :], other=0.0)
+        q = memory.load(queries, coord.corner, valid, OTHER, D)
+        out = scores.accumulate(out, tl.trans(p), q)
+    memory.store(undilated_view(out_ptr, out_layout, row, head), own_corner, own, out, OWN, D)

@@ -5,21 +5,11 @@ from rafters.attention.triton import tiling as fused
 from rafters.attention.triton.tiling import Sizes, Tiling
 from rafters.attention.unfused.problem import Problem
 from rafters.core.integers import next_power_of_two
+from rafters.core.tuning import tuning
 
 _MOST_SLOTS = 2**24  # a slot's offset is 32-bit, and a tile's pairs reach past the window
 
-# By bytes per element and padded head dim, the sizes of each of `_KERNELS`.
 _KERNELS = ("scores", "gather", "spread")
-_TUNED = {
-    (2, 32): ((16, 32, 1, 2), (16, 32, 1, 2), (32, 32, 1, 2)),
-    (2, 64): ((32, 32, 2, 2), (16, 16, 1, 2), (16, 32, 1, 2)),
-    (2, 128): ((32, 32, 2, 2), (32, 32, 2, 2), (16, 16, 1, 2)),
-    (2, 256): ((16, 32, 4, 2), (16, 32, 4, 2), (16, 32, 4, 2)),
-    (4, 32): ((16, 32, 1, 2), (16, 16, 1, 2), (32, 16, 1, 2)),
-    (4, 64): ((16, 32, 1, 2), (16, 16, 1, 2), (32, 16, 1, 2)),
-    (4, 128): ((16, 16, 1, 2), (16, 16, 1, 2), (16, 16, 1, 2)),
-    (4, 256): ((16, 32, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
-}
 _TABLE_TOKENS, _TABLE_ENTRIES = 16, 128
 
 
@@ -32,13 +22,15 @@ def refusal(problem: Problem) -> str | None:
 
 
 def choose(problem: Problem, kernel: str) -> Tiling:
-    """`kernel` is one of `_KERNELS`, "drpb" or "dmore"."""
+    """`kernel` is one of `_KERNELS`, "drpb" or "dextra"."""
     rank = len(problem.windows)
     if kernel == "drpb":  # its other tile is a run of the table's entries
         return Tiling(fused.squarest(_TABLE_TOKENS, rank), (_TABLE_ENTRIES,), 4, 1)
-    kind = problem["k"].dtype.itemsize, max(32, next_power_of_two(problem.dim))
-    if kernel == "dmore":
-        return fused.against_all_queries(Sizes(*_TUNED[kind][-1]), rank)
-    sizes = Sizes(*_TUNED[kind][_KERNELS.index(kernel)])
+    kind = [problem["k"].dtype.itemsize, max(32, next_power_of_two(problem.dim))]
+    table = tuning(problem.gpu, "triton_attention").unfused
+    tuned = next(row[2:] for row in table if row[:2] == kind)
+    if kernel == "dextra":
+        return fused.against_all_queries(Sizes(*tuned[-1]), rank)
+    sizes = Sizes(*tuned[_KERNELS.index(kernel)])
     shapes = fused.best_shapes(problem.windows, sizes.own, sizes.other)
     return Tiling(*shapes, sizes.warps, sizes.stages)

@@ -1,5 +1,5 @@
-// Number types, and packs of them as they lie in memory. Uses no CUDA header: those cost more
-// compile time than a whole kernel.
+// Number types, and `Pack`, a short vector of them. Every kernel gets this header. It includes no
+// CUDA header: those take longer to compile than a whole kernel.
 #pragma once
 
 namespace rafters {
@@ -25,43 +25,23 @@ template <class A>
 constexpr bool is_same<A, A> = true;
 
 template <bool FIRST, class A, class B>
-struct Chooser {
+struct conditional {
   using type = A;
 };
 template <class A, class B>
-struct Chooser<false, A, B> {
+struct conditional<false, A, B> {
   using type = B;
 };
 template <bool FIRST, class A, class B>
-using Choice = typename Chooser<FIRST, A, B>::type;
+using conditional_t = typename conditional<FIRST, A, B>::type;
 
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr double LOG2_E = 1.4426950408889634;
 
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 
-// 2^x within 2 ulp, in one instruction. Subnormal results become 0.
-__device__ inline float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-// 1 / x within 1 ulp, in one instruction. x must be below 2^126.
-__device__ inline float reciprocal(float x) {
-  float y;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-// The place of the highest set bit, in one instruction.
-__device__ inline u32 highest_bit(u32 x) {
-  u32 place;
-  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(x));
-  return place;
-}
-
-// N consecutive elements, kept in 32-bit words so that 16-bit types take half a register each.
+// N consecutive elements, as one vectorized access moves them. They stay in 32-bit words, so a
+// 16-bit element takes half a register.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
   static constexpr int SIZE = N;
@@ -129,10 +109,10 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     return pack;
   }
 
-  // Makes the compiler forget what it derived from the pack, so that it unpacks again later
-  // instead of keeping twice the registers alive. ptxas sees through an empty asm statement, but
-  // does not know that blockIdx.z is 0.
-  __device__ void forget() {
+  // Hides the pack's history from the compiler, which then unpacks it again at its next use instead
+  // of keeping the floats alive in twice the registers. ptxas sees through an empty asm statement,
+  // but does not know that blockIdx.z is 0.
+  __device__ void make_opaque() {
     if constexpr (sizeof(T) < 4) {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) words[i] ^= blockIdx.z;

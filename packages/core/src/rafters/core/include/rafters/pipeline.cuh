@@ -1,89 +1,63 @@
-// Warp specialisation on Hopper: a producer fills a ring of stages, and consumers empty it.
+// Producer-consumer pipelines for warp-specialized kernels, with the names that CUTLASS uses. Each
+// stage of shared memory has a `full` and an `empty` mbarrier.
 #pragma once
-#include <rafters/cluster.cuh>
-#include <rafters/warp.cuh>
+#include <rafters/ptx/mbarrier.cuh>
 
 namespace rafters {
 
-constexpr int WARPGROUP = 4 * WARP;
+// A thread's position in a pipeline. The producer and each consumer advance their own copy.
+template <int STAGES>
+struct PipelineState {
+  u32 stage = 0, phase = 0;
 
-// The same value, in a form from which the compiler sees that the whole warp holds it.
-__device__ inline u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
-
-// A warpgroup gives up registers, or takes those given up. This needs
-// `__launch_bounds__(threads, 1)`, and the roles as branches of one if/else.
-template <int REGISTERS>
-__device__ void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-template <int REGISTERS>
-__device__ void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-// Lives in shared memory. The producers of a cluster's BLOCKS blocks may write each other's stages,
-// so a stage is empty once all of their consumers have left it.
-template <int STAGES, int BLOCKS = 1>
-struct Ring {
-  Mbarrier full[STAGES], empty[STAGES];
-
-  // Each party counts its own way round.
-  struct Place {
-    u32 stage = 0, lap = 0;
-
-    __device__ void advance() {
-      if (++stage == STAGES) stage = 0, lap ^= 1;
-    }
-  };
-
-  // By one thread, before a barrier over the cluster.
-  __device__ void init(u32 consumer_warps) {
-    for (int i = 0; i < STAGES; ++i) {
-      full[i].init(1);
-      empty[i].init(consumer_warps * BLOCKS);
-    }
-  }
-
-  // By the producer. It returns the barrier on which to count the stage's `bytes`.
-  __device__ Mbarrier* claim(Place place, u32 bytes) {
-    empty[place.stage].wait(place.lap ^ 1);
-    full[place.stage].arrive_expecting(bytes);
-    return &full[place.stage];
-  }
-
-  __device__ void await(Place place) { full[place.stage].wait(place.lap); }
-
-  // By each consumer warp.
-  __device__ void leave(u32 stage) {
-    if (lane_index() >= BLOCKS) return;
-    if constexpr (BLOCKS == 1) {
-      empty[stage].arrive();
-    } else {
-      empty[stage].arrive_at_peer(lane_index());
-    }
+  __device__ void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
   }
 };
 
-// A ring whose stages the producer's threads write to as well. An arrival orders only its own
-// thread's accesses, so here every thread arrives.
-template <int STAGES>
-struct WrittenRing : Ring<STAGES> {
-  using Place = typename Ring<STAGES>::Place;
+// Stages that TMA fills. With multicast, each of a cluster's BLOCKS producers writes every block's
+// stage, so a stage is empty only once the consumers of all blocks have released it.
+template <int STAGES, int BLOCKS = 1>
+struct Pipeline {
+  using State = PipelineState<STAGES>;
+  Mbarrier full[STAGES], empty[STAGES];
 
-  __device__ void init(u32 consumer_threads, u32 writing_threads) {
+  // One thread calls this, before a barrier over the cluster.
+  __device__ void init(u32 consumer_warps) {
+    for (int i = 0; i < STAGES; ++i) full[i].init(1), empty[i].init(consumer_warps * BLOCKS);
+  }
+
+  __device__ void producer_wait(State state) { empty[state.stage].wait(state.phase ^ 1); }
+
+  // Waits for an empty stage, and returns the barrier on which TMA must report its `bytes`.
+  __device__ Mbarrier* producer_acquire(State state, u32 bytes) {
+    producer_wait(state);
+    full[state.stage].arrive_expect_tx(bytes);
+    return &full[state.stage];
+  }
+
+  __device__ void consumer_wait(State state) { full[state.stage].wait(state.phase); }
+
+  // Each consumer warp calls this. Lane i arrives in block i.
+  __device__ void consumer_release(u32 stage) {
+    if (lane_index() >= BLOCKS) return;
+    BLOCKS == 1 ? empty[stage].arrive() : empty[stage].arrive_remote(lane_index());
+  }
+};
+
+// Stages that both TMA and the producer's threads write. An arrival orders only its own thread's
+// accesses, so every thread arrives: producers with `producer_commit`, after `producer_wait` and
+// their writes, and consumers with `consumer_release`.
+template <int STAGES>
+struct PerThreadPipeline : Pipeline<STAGES> {
+  __device__ void init(u32 consumer_threads, u32 producer_threads) {
     for (int i = 0; i < STAGES; ++i) {
-      this->full[i].init(1 + writing_threads);
-      this->empty[i].init(consumer_threads);
+      this->full[i].init(1 + producer_threads), this->empty[i].init(consumer_threads);
     }
   }
 
-  // By each writing thread, before and after it writes.
-  __device__ void await_empty(Place place) { this->empty[place.stage].wait(place.lap ^ 1); }
-  __device__ void mark_written(Place place) { this->full[place.stage].arrive(); }
-
-  // By each consumer thread.
-  __device__ void leave(u32 stage) { this->empty[stage].arrive(); }
+  __device__ void producer_commit(PipelineState<STAGES> state) { this->full[state.stage].arrive(); }
+  __device__ void consumer_release(u32 stage) { this->empty[stage].arrive(); }
 };
 
 }  // namespace rafters

@@ -1,17 +1,17 @@
-// The product with the base: first and on tensor cores, or else last and in float32.
+// The product with the base, the small dense Hadamard matrix of a width that is no power of two. It
+// comes first and on the tensor cores, or else last and on the CUDA cores.
 #pragma once
+#include "butterflies.cuh"
 #include "global.cuh"
 #include "shared.cuh"
-#include "stages.cuh"
-
-namespace hadamard {
 
 __device__ inline const Base* base_at(const Base* base, u32 row, u32 column) {
   constexpr i64 ROW_STRIDE = BASE_STRIDES[0], COLUMN_STRIDE = BASE_STRIDES[1];
   return base + (row * ROW_STRIDE + column * COLUMN_STRIDE);
 }
 
-// A first round in which lane t of a quad holds rows t, t + 4, ... of a segment, before and after.
+// A first round that multiplies by the base with `mma.sync`. A segment is seen as ORDER rows, and
+// lane t of a quad holds rows t, t + 4, ..., before the product and after it.
 template <u32 REGISTERS, int COUNT = ORDER / 4>
 struct TensorBase : Round<REGISTERS, COUNT> {
   using R = Round<REGISTERS, COUNT>;
@@ -24,19 +24,19 @@ struct TensorBase : Round<REGISTERS, COUNT> {
 
   __device__ static uint2* fragments() { return reinterpret_cast<uint2*>(memory + PART / 4); }
 
-  __device__ static u32 origin(int turn) {
-    const u32 task = R::task(turn), across = spread<~REGISTERS>(task / 4);
+  __device__ static u32 origin(int iter) {
+    const u32 task = R::task(iter), across = deposit_bits<~REGISTERS>(task / 4);
     return (across >> BITS) * SEGMENT + (task % 4 << BITS) + across % (1 << BITS);
   }
 
-  // The base, as each lane gives it to `multiply_add`. Columns beyond it are zero, and rows
-  // beyond it are never stored. A barrier must follow.
+  // Writes the base to shared memory as B fragments. Columns beyond it are zero, and rows beyond it
+  // are never stored. A barrier must follow.
   __device__ static void prepare(const Base* base, float factor) {
-    constexpr int WARPS = THREADS / WARP, TURNS = (FRAGMENTS + WARPS - 1) / WARPS;
+    constexpr int WARPS = THREADS / WARP, ITERS = (FRAGMENTS + WARPS - 1) / WARPS;
     const u32 t = threadIdx.x % 4, g = lane_index() / 4;
 #pragma unroll 8
-    for (int turn = 0; turn < TURNS; ++turn) {
-      const u32 fragment = min(turn * WARPS + warp_index(), FRAGMENTS - 1);
+    for (int iter = 0; iter < ITERS; ++iter) {
+      const u32 fragment = min(iter * WARPS + warp_index(), FRAGMENTS - 1);
       const u32 row = min(fragment / STEPS * 8 + g % 2 * 4 + g / 2, ORDER - 1u);
       const u32 first = fragment % STEPS * 16 + t;
       const Base* entry = base_at(base, row, first);
@@ -49,28 +49,28 @@ struct TensorBase : Round<REGISTERS, COUNT> {
 #pragma unroll
       for (float& each : entries) each *= factor;
       const auto packed = Packed<Source, 4>::from(entries);
-      if (turn * WARPS + warp_index() < FRAGMENTS) {
+      if (iter * WARPS + warp_index() < FRAGMENTS) {
         fragments()[fragment * WARP + lane_index()] = {packed.words[0], packed.words[1]};
       }
     }
   }
 
-  __device__ static Input load(const Tile& tile, int turn) {
-    const Place place(tile, origin(turn));
+  __device__ static Input load(const Tile& tile, int iter) {
+    const Location location(tile, origin(iter));
     Input input;
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) input.rows[i] = load_slots<R>(place, 4 * i << BITS);
+    for (int i = 0; i < COUNT; ++i) input.rows[i] = load_slots<R>(location, 4 * i << BITS);
     return input;
   }
 
-  __device__ static void sign(Input& input, const Tile& tile, int turn) {
-    const Place place(tile, origin(turn));
+  __device__ static void sign(Input& input, const Tile& tile, int iter) {
+    const Location location(tile, origin(iter));
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) apply_signs<R>(input.rows[i], place, 4 * i << BITS);
+    for (int i = 0; i < COUNT; ++i) apply_signs<R>(input.rows[i], location, 4 * i << BITS);
   }
 
-  __device__ static void run(const Input& input, int turn) {
-    // A word holds two columns of a row, and the product wants two rows of a column.
+  __device__ static void run(const Input& input, int iter) {
+    // A word holds two columns of a row, and an A fragment needs two rows of a column.
     u32 a[STEPS][R::SLOTS / 2][4];
 #pragma unroll
     for (int i = 0; i < 4 * STEPS; i += 2) {
@@ -83,7 +83,7 @@ struct TensorBase : Round<REGISTERS, COUNT> {
       }
     }
 
-    const SharedSlots slots(origin(turn));
+    const SharedSlots slots(origin(iter));
 #pragma unroll(OUTPUT_TILES <= 5 ? OUTPUT_TILES : 2)
     for (int output = 0; output < OUTPUT_TILES; ++output) {
       float d[R::SLOTS / 2][4] = {};
@@ -92,7 +92,7 @@ struct TensorBase : Round<REGISTERS, COUNT> {
         const uint2 b = fragments()[(output * STEPS + step) * WARP + lane_index()];
 #pragma unroll
         for (int word = 0; word < R::SLOTS / 2; ++word) {
-          multiply_add<Source>(d[word], a[step][word], b.x, b.y);
+          mma_sync<Source>(d[word], a[step][word], b.x, b.y);
         }
       }
 #pragma unroll
@@ -105,32 +105,32 @@ struct TensorBase : Round<REGISTERS, COUNT> {
             values[slot] = d[slot / 2][slot % 2 * 2 + half];
           }
           butterflies<R, REGISTERS>(values);
-          if (R::has_task(turn)) slots.store<R>(values, 4 * i << BITS);
+          if (R::has_task(iter)) slots.store<R>(values, 4 * i << BITS);
         }
       }
     }
   }
 };
 
-// A last round in which a thread computes COUNT neighbouring rows of a segment.
+// A last round that multiplies by the base in float32. A thread computes COUNT neighbouring rows.
 template <u32 REGISTERS, int COUNT = OUTPUTS>
 struct PlainBase : Round<REGISTERS, COUNT> {
   using R = Round<REGISTERS, COUNT>;
   static constexpr int CHUNK = ORDER <= 64 ? ORDER : 32;  // summed apart, to bound the rounding
 
-  __device__ static u32 origin(int turn) {
-    const u32 across = R::origin(turn);
+  __device__ static u32 origin(int iter) {
+    const u32 across = R::origin(iter);
     return (across >> BITS) * (COUNT << BITS) + across % (1 << BITS);
   }
 
-  __device__ static void run(float (&values)[COUNT][R::SLOTS], const Base* base, int turn) {
-    const u32 row = (origin(turn) >> BITS) % ORDER;
-    const SharedSlots slots(origin(turn) - (row << BITS));
+  __device__ static void run(float (&values)[COUNT][R::SLOTS], const Base* base, int iter) {
+    const u32 row = (origin(iter) >> BITS) % ORDER;
+    const SharedSlots slots(origin(iter) - (row << BITS));
 #pragma unroll 1
     for (u32 first = 0; first < ORDER; first += CHUNK) {
       float sums[COUNT][R::SLOTS] = {};
 #pragma unroll 4
-      for (u32 column = first; column < smaller<u32>(first + CHUNK, ORDER); ++column) {
+      for (u32 column = first; column < min_of<u32>(first + CHUNK, ORDER); ++column) {
         float terms[R::SLOTS];
         slots.load<R>(terms, column << BITS);
 #pragma unroll
@@ -150,5 +150,3 @@ struct PlainBase : Round<REGISTERS, COUNT> {
     }
   }
 };
-
-}  // namespace hadamard

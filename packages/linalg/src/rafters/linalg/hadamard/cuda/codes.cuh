@@ -1,28 +1,15 @@
-// The arithmetic of quantisation, bit for bit that of reference.py.
+// Quantisation to float8 or int8 codes with a scale, bit for bit as in reference.py.
 #pragma once
-#include <rafters/warp.cuh>
+#include <rafters/ptx/math.cuh>
+#include <rafters/rows/reduce.cuh>
 
 #include "packed.cuh"
 
-namespace hadamard {
-using namespace rafters;
-
 // The larger magnitude, as bits. These order as integers do, with NaN above infinity.
-__device__ inline u32 raised(u32 peak, float value) {
+__device__ inline u32 max_magnitude(u32 amax, float value) {
   float larger;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(__uint_as_float(peak)), "f"(fabsf(value)));
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(__uint_as_float(amax)), "f"(fabsf(value)));
   return __float_as_uint(larger);
-}
-
-// Over aligned groups of LANES lanes.
-template <int LANES>
-__device__ u32 shared_peak(u32 peak) {
-  if constexpr (LANES == WARP) return __reduce_max_sync(ALL_LANES, peak);
-#pragma unroll
-  for (int step = LANES / 2; step > 0; step /= 2) {
-    peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, step));
-  }
-  return peak;
 }
 
 // Correctly rounded division (Markstein's), without the tests for ranges that no scale reaches.
@@ -30,22 +17,22 @@ struct Divisor {
   float value, inverse;
 
   __device__ float divide(float x) const {
-    const float guess = __fmul_rn(x, inverse);
-    return fmaf(-fmaf(guess, value, -x), inverse, guess);  // in this form, -0 keeps its sign
+    const float estimate = __fmul_rn(x, inverse);
+    return fmaf(-fmaf(estimate, value, -x), inverse, estimate);  // in this form, -0 keeps its sign
   }
 };
 
 template <class Code, bool POW2>
-__device__ Divisor scale_of(u32 peak) {
+__device__ Divisor scale_of(u32 amax) {
   constexpr float LIMIT = is_same<Code, e4m3> ? 448 : 127;
-  float scale = Divisor{LIMIT, 1 / LIMIT}.divide(fmaxf(__uint_as_float(peak), 1e-4f));
+  float scale = Divisor{LIMIT, 1 / LIMIT}.divide(fmaxf(__uint_as_float(amax), 1e-4f));
   if constexpr (POW2) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & ~0x7fffff);
-  if (peak >= 0x7f800000) scale = __uint_as_float(0x7fc00000);
-  const float guess = reciprocal(scale);
-  return {scale, fmaf(guess, fmaf(-scale, guess, 1), guess)};
+  if (amax >= 0x7f800000) scale = __uint_as_float(0x7fc00000);
+  const float estimate = rcp_approx(scale);
+  return {scale, fmaf(estimate, fmaf(-scale, estimate, 1), estimate)};
 }
 
-// For a magnitude of 448 at most. Only sm_89 and later have an instruction for it.
+// Rounds a magnitude of 448 at most to float8. Only sm_89 and later have an instruction for that.
 __device__ inline u32 e4m3_bits(float x) {
   const float magnitude = fabsf(x);
   const u32 bits = __float_as_uint(magnitude);
@@ -55,7 +42,7 @@ __device__ inline u32 e4m3_bits(float x) {
   return (magnitude < 0x1p-6f ? subnormal : normal) | (__float_as_uint(x) >> 24 & 0x80);
 }
 
-// Two quotients, in the low 16 bits. None exceeds the limit by enough to round past it.
+// The codes of two quotients, in the low 16 bits. No quotient rounds past the limit.
 template <class Code>
 __device__ u32 code_pair(float low, float high) {
   if constexpr (is_same<Code, e4m3>) {
@@ -81,5 +68,3 @@ __device__ Packed<Code, N> encode(const float (&quotients)[N]) {
   for (int i = 0; i < N; i += 4) codes.words[i / 4] = __byte_perm(pair(i), pair(i + 2), 0x5410);
   return codes;
 }
-
-}  // namespace hadamard

@@ -1,79 +1,80 @@
-// A task's slots in global memory: values, signs and padding. `first` is added to their offsets.
+// Loads and stores of a task's slots in global memory, with signs and padding.
 #pragma once
-#include <rafters/memory.cuh>
+#include <rafters/ptx/memory.cuh>
 
 #include "layout.cuh"
 #include "packed.cuh"
 
-namespace hadamard {
-
+// `first` is added to each slot's offset.
 template <class R>
-__device__ Packed<Source, R::SLOTS> load_slots(const Place& place, u32 first = 0) {
-  constexpr int RUN = smaller<int>(R::RUN, SOURCE_RUN);
-  const i64 stride = SOURCE_STRIDED ? place.arguments.source.column_stride : 1;
-  const i64 end = place.arguments.width - place.column;
-  const Source* source = pinned(place.tensors.source + place.source);
+__device__ Packed<Source, R::SLOTS> load_slots(const Location& location, u32 first = 0) {
+  constexpr int PACK = min_of<int>(R::PACK, SOURCE_PACK);
+  const i64 stride = SOURCE_STRIDED ? location.arguments.source.column : 1;
+  const i64 end = location.arguments.width - location.column;
+  const Source* source = keep_in_register(location.tensors.source + location.source);
   Packed<Source, R::SLOTS> slots;
 #pragma unroll
-  for (int slot = 0; slot < R::SLOTS; slot += RUN) {
+  for (int slot = 0; slot < R::SLOTS; slot += PACK) {
     const i64 column = column_of(first + R::offset(slot));
-    Pack<Source, RUN> pack{};
-    if (!PADS || column < end) pack = load<RUN>(source + column * stride);
+    Pack<Source, PACK> pack{};
+    if (!PADS || column < end) pack = ld_global<PACK>(source + column * stride);
     slots.set(slot, pack);
   }
   return slots;
 }
 
 template <class R>
-__device__ void store_slots(const Place& place, const Packed<Target, R::SLOTS>& slots) {
-  constexpr int RUN = smaller<int>(R::RUN, TARGET_RUN);
-  const i64 stride = TARGET_STRIDED ? place.arguments.target.column_stride : 1;
-  const i64 end = place.arguments.width - place.column;
-  Target* target = pinned(place.tensors.target + place.target);
+__device__ void store_slots(const Location& location, const Packed<Target, R::SLOTS>& slots) {
+  constexpr int PACK = min_of<int>(R::PACK, TARGET_PACK);
+  const i64 stride = TARGET_STRIDED ? location.arguments.target.column : 1;
+  const i64 end = location.arguments.width - location.column;
+  Target* target = keep_in_register(location.tensors.target + location.target);
 #pragma unroll
-  for (int slot = 0; slot < R::SLOTS; slot += RUN) {
+  for (int slot = 0; slot < R::SLOTS; slot += PACK) {
     const i64 column = column_of(R::offset(slot));
-    if (!CUTS || column < end) store(target + column * stride, slots.template get<RUN>(slot));
+    if (!TRUNCATES || column < end) {
+      st_global(target + column * stride, slots.template get<PACK>(slot));
+    }
   }
 }
 
-// Loads in flight are limited by what shared memory leaves of L1. Finding their data in L2 makes
-// them short, so a block asks for the tile that is AHEAD of its own. The source is contiguous.
-__device__ inline void prefetch_after(const Tile& tile) {
-  const u64 later = tile.number + AHEAD;
-  if (AHEAD && threadIdx.x == 0 && (later + 1) * SEGMENTS <= tile.arguments.segments) {
+// What shared memory leaves of L1 limits the loads in flight. They are shorter if they hit L2, so a
+// block prefetches the tile that is PREFETCH_TILES after its own, from a contiguous source.
+__device__ inline void prefetch_later_tile(const Tile& tile) {
+  const u64 later = tile.number + PREFETCH_TILES;
+  if (PREFETCH_TILES && threadIdx.x == 0 && (later + 1) * SEGMENTS <= tile.arguments.segments) {
     const u64 first = later * TILE + blockIdx.x % CLUSTER * PART;
-    prefetch(tile.tensors.source + first, PART * sizeof(Source));
+    prefetch_l2_bulk(tile.tensors.source + first, PART * sizeof(Source));
   }
 }
 
-// In T, which is exact for +1 and -1.
+// Multiplies in T, which is exact for +1 and -1.
 template <class R, class T>
-__device__ void apply_signs(Packed<T, R::SLOTS>& slots, const Place& place, u32 first = 0) {
-  constexpr int RUN = smaller<int>(R::RUN, SIGN_RUN);
-  const i64 stride = SIGN_RUN > 1 ? 1 : place.arguments.sign_stride;
-  const Sign* signs = place.tensors.signs + place.column * stride;
+__device__ void apply_signs(Packed<T, R::SLOTS>& slots, const Location& location, u32 first = 0) {
+  constexpr int PACK = min_of<int>(R::PACK, SIGN_PACK);
+  const i64 stride = SIGN_PACK > 1 ? 1 : location.arguments.sign_stride;
+  const Sign* signs = location.tensors.signs + location.column * stride;
   const auto address = [&](int slot) {
     return signs + column_of(first + R::offset(slot)) * stride;
   };
   Packed<T, R::SLOTS> factors;
   if constexpr (is_same<Sign, T>) {
 #pragma unroll
-    for (int slot = 0; slot < R::SLOTS; slot += RUN) factors.set(slot, load<RUN>(address(slot)));
+    for (int slot = 0; slot < R::SLOTS; slot += PACK) {
+      factors.set(slot, ld_global<PACK>(address(slot)));
+    }
   } else {
-    struct alignas(RUN * sizeof(Sign)) Run {
-      Sign signs[RUN];
+    struct alignas(PACK * sizeof(Sign)) SignPack {
+      Sign signs[PACK];
     };
     float values[R::SLOTS];
 #pragma unroll
-    for (int slot = 0; slot < R::SLOTS; slot += RUN) {
-      const Run run = *reinterpret_cast<const Run*>(address(slot));
+    for (int slot = 0; slot < R::SLOTS; slot += PACK) {
+      const SignPack pack = *reinterpret_cast<const SignPack*>(address(slot));
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) values[slot + i] = as_float(run.signs[i]);
+      for (int i = 0; i < PACK; ++i) values[slot + i] = as_float(pack.signs[i]);
     }
     factors = Packed<T, R::SLOTS>::from(values);
   }
   slots.multiply(factors);
 }
-
-}  // namespace hadamard

@@ -1,10 +1,8 @@
-// A tile, and how each round deals it out to threads. passes.py and schedule.py define the terms.
+// The parameters of tile.cu, and how each round assigns a tile's elements to threads. A tile is
+// SEGMENTS segments, each transformed independently. tile.py describes the settings.
 #pragma once
-#include <rafters/warp.cuh>
-
-namespace hadamard {
-using namespace rafters;
-using namespace config;
+#include <rafters/ptx/sync.cuh>
+#include <rafters/rows/layout.cuh>
 
 struct Tensors {
   const Source* source;
@@ -12,32 +10,27 @@ struct Tensors {
   const Sign* signs;
   const Base* base;
   float* scales;
-  u32* tickets;  // null, or a counter that starts at 0
+  u32* tile_counter;  // null, or a counter that starts at 0
 };
 
-struct View {
-  i64 column_stride;
-  i64 strides[AXES];
-};
-
-struct Axis {
+struct FastDivisor {
   u64 size;
   u64 inverse;  // (2^64 - 1) / size
 
-  // `/` would branch, and then each round would divide anew.
+  // Division by a multiplication. `/` would branch, and then each round would divide anew.
   __device__ u64 divide(u64 x) const {
-    const u64 guess = __umul64hi(x, inverse);
-    return guess + (x - guess * size >= size);
+    const u64 estimate = __umul64hi(x, inverse);
+    return estimate + (x - estimate * size >= size);
   }
 };
 
 struct Arguments {
-  View source, target, columns;
-  Axis axes[AXES];
+  RowStrides<AXES> source, target, columns;  // of segments; the last gives their first column
+  FastDivisor axes[AXES];
   u64 segments;
   i64 width;
   i64 sign_stride;
-  float before, after;
+  float pre_scale, post_scale;
 };
 
 constexpr u32 SEGMENT = ORDER << BITS;
@@ -46,61 +39,61 @@ constexpr u32 PART = TILE / CLUSTER;  // what one block keeps in shared memory
 constexpr int ROUND_COUNT = sizeof(ROUNDS) / sizeof(ROUNDS[0]);
 
 template <class T>
-__device__ constexpr T smaller(T a, T b) {
+__device__ constexpr T min_of(T a, T b) {
   return a < b ? a : b;
 }
 
-__device__ constexpr int ones(u32 mask) { return mask ? 1 + ones(mask & (mask - 1)) : 0; }
+__device__ constexpr int popcount(u32 mask) { return mask ? 1 + popcount(mask & (mask - 1)) : 0; }
 
-__device__ constexpr u32 lowest(u32 mask) { return mask & (0u - mask); }
+__device__ constexpr u32 lowest_bit(u32 mask) { return mask & (0u - mask); }
 
-// Moves the low bits of `x` to the places that MASK names.
+// Moves the low bits of `x` to the positions of MASK's bits, as x86's `pdep` does.
 template <u32 MASK>
-__device__ constexpr u32 spread(u32 x) {
+__device__ constexpr u32 deposit_bits(u32 x) {
   if constexpr (MASK == 0) {
     return 0;
   } else {
-    constexpr u32 REST = MASK & (MASK + lowest(MASK)), RUN = MASK ^ REST;
+    constexpr u32 REST = MASK & (MASK + lowest_bit(MASK)), RUN = MASK ^ REST;
     if constexpr (RUN >> 31) {
-      return x * lowest(MASK);
+      return x * lowest_bit(MASK);
     } else {
-      constexpr int LENGTH = ones(RUN);
-      return (x * lowest(MASK) & RUN) | spread<REST>(x >> LENGTH);
+      constexpr int LENGTH = popcount(RUN);
+      return (x * lowest_bit(MASK) & RUN) | deposit_bits<REST>(x >> LENGTH);
     }
   }
 }
 
-// A task is what a thread holds at once: a slot for each setting of the index bits in REGISTERS,
-// in each of COUNT rows of the base.
+// A task is what a thread holds at once: a register slot for each value of the index bits in the
+// mask REGISTERS, in each of COUNT rows of the base. The other bits of the index number the tasks.
 template <u32 REGISTERS_, int COUNT = 1>
 struct Round {
   static constexpr u32 REGISTERS = REGISTERS_;
-  static constexpr int SLOTS = 1 << ones(REGISTERS);
-  static constexpr int RUN = lowest(~REGISTERS);  // so many slots are neighbours in memory
+  static constexpr int SLOTS = 1 << popcount(REGISTERS);
+  static constexpr int PACK = lowest_bit(~REGISTERS);  // so many slots are neighbours in memory
   static constexpr u32 TASKS = PART / (SLOTS * COUNT);
-  static constexpr int TURNS = (TASKS + THREADS - 1) / THREADS;
+  static constexpr int ITERS = (TASKS + THREADS - 1) / THREADS;
 
-  __device__ static u32 own_task(int turn) { return turn * THREADS + threadIdx.x; }
+  __device__ static u32 own_task(int iter) { return iter * THREADS + threadIdx.x; }
 
-  __device__ static bool has_task(int turn) {
-    return (turn + 1) * THREADS <= TASKS || own_task(turn) < TASKS;
+  __device__ static bool has_task(int iter) {
+    return (iter + 1) * THREADS <= TASKS || own_task(iter) < TASKS;
   }
 
-  __device__ static bool warp_has_task(int turn) {
-    return (turn + 1) * THREADS <= TASKS || own_task(turn) / WARP * WARP < TASKS;
+  __device__ static bool warp_has_task(int iter) {
+    return (iter + 1) * THREADS <= TASKS || own_task(iter) / WARP * WARP < TASKS;
   }
 
-  // A thread without one repeats the last, and stores nothing: its warp may need its lane.
-  __device__ static u32 task(int turn) {
-    return blockIdx.x % CLUSTER * TASKS + (has_task(turn) ? own_task(turn) : TASKS - 1);
+  // A thread without a task repeats the last one, for its warp's shuffles, and stores nothing.
+  __device__ static u32 task(int iter) {
+    return blockIdx.x % CLUSTER * TASKS + (has_task(iter) ? own_task(iter) : TASKS - 1);
   }
 
   // A slot's index in the tile is its task's origin plus its offset.
-  __device__ static u32 origin(int turn) { return spread<~REGISTERS>(task(turn)); }
-  __device__ static u32 offset(int slot) { return spread<REGISTERS>(slot); }
+  __device__ static u32 origin(int iter) { return deposit_bits<~REGISTERS>(task(iter)); }
+  __device__ static u32 offset(int slot) { return deposit_bits<REGISTERS>(slot); }
 };
 
-// Of an index in a segment, counted from the segment's first.
+// The column of an index in a segment, counted from the segment's first column.
 __device__ inline i64 column_of(u32 index) {
   if constexpr (GAP == 0) return index;
   return (index & ((1u << SKIPPED) - 1)) + (i64(index >> SKIPPED) << (SKIPPED + GAP));
@@ -113,30 +106,29 @@ struct Tile {
 };
 
 // Where an index of a tile lies in the tensors. A tile that overhangs repeats the last segment.
-struct Place {
+struct Location {
   const Tensors& tensors;
   const Arguments& arguments;
   i64 source, target, column;
   bool exists;
 
-  __device__ Place(const Tile& tile, u32 index) : tensors(tile.tensors), arguments(tile.arguments) {
+  __device__ Location(const Tile& tile, u32 index)
+      : tensors(tile.tensors), arguments(tile.arguments) {
     u64 segment = tile.number * SEGMENTS + (SEGMENTS == 1 ? 0 : index / SEGMENT);
     exists = SEGMENTS == 1 || segment < arguments.segments;
     if (!exists) segment = arguments.segments - 1;
 
     column = column_of(SEGMENTS == 1 ? index : index % SEGMENT);
-    source = column * (SOURCE_STRIDED ? arguments.source.column_stride : 1);
-    target = column * (TARGET_STRIDED ? arguments.target.column_stride : 1);
+    source = column * (SOURCE_STRIDED ? arguments.source.column : 1);
+    target = column * (TARGET_STRIDED ? arguments.target.column : 1);
 #pragma unroll
     for (int axis = 0; axis < AXES; ++axis) {
       const u64 rest = axis + 1 < AXES ? arguments.axes[axis].divide(segment) : 0;
       const i64 along = segment - rest * arguments.axes[axis].size;
-      source += along * arguments.source.strides[axis];
-      target += along * arguments.target.strides[axis];
-      column += along * arguments.columns.strides[axis];
+      source += along * arguments.source.batch[axis];
+      target += along * arguments.target.batch[axis];
+      column += along * arguments.columns.batch[axis];
       segment = rest;
     }
   }
 };
-
-}  // namespace hadamard

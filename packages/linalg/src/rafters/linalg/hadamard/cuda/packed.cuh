@@ -1,11 +1,7 @@
-// More elements than one access moves, kept as they lie in memory.
+// `Packed` is a `Pack` of any length: more elements than one access moves, as they lie in memory.
 #pragma once
-#include <rafters/numeric.cuh>
 
-namespace hadamard {
-using namespace rafters;
-
-constexpr u32 MINUS = 0x80008000;  // two 16-bit signs, or twice -0
+constexpr u32 SIGN_BITS = 0x80008000;  // of two 16-bit floats; as a value, two times -0
 
 template <class T>
 __device__ float as_float(T x) {
@@ -39,9 +35,9 @@ struct Packed {
     return Pack<T, PER_WORD>{words[i / PER_WORD]}[i % PER_WORD];
   }
 
-  // In ascending order of `first`.
-  template <int RUN>
-  __device__ void set(int first, const Pack<T, RUN>& pack) {
+  // Calls must come in ascending order of `first`.
+  template <int PACK>
+  __device__ void set(int first, const Pack<T, PACK>& pack) {
     u32* w = words + first / PER_WORD;
 #pragma unroll
     for (int i = 0; i < pack.WORDS; ++i) {
@@ -49,9 +45,9 @@ struct Packed {
     }
   }
 
-  template <int RUN>
-  __device__ Pack<T, RUN> get(int first) const {
-    Pack<T, RUN> pack;
+  template <int PACK>
+  __device__ Pack<T, PACK> get(int first) const {
+    Pack<T, PACK> pack;
 #pragma unroll
     for (int i = 0; i < pack.WORDS; ++i) {
       pack.words[i] = words[first / PER_WORD + i] >> (first % PER_WORD * 8 * sizeof(T));
@@ -67,10 +63,8 @@ struct Packed {
       } else if constexpr (is_same<T, f16>) {
         asm("mul.f16x2 %0, %0, %1;" : "+r"(words[i]) : "r"(other.words[i]));
       } else {  // sm_80 has no plain product of bfloat16
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(words[i]) : "r"(other.words[i]), "r"(MINUS));
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(words[i]) : "r"(other.words[i]), "r"(SIGN_BITS));
       }
     }
   }
 };
-
-}  // namespace hadamard

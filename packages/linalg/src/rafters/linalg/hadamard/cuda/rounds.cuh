@@ -1,9 +1,7 @@
 // The first, the middle and the last rounds of a tile.
 #pragma once
 #include "base.cuh"
-#include "finish.cuh"
-
-namespace hadamard {
+#include "epilogue.cuh"
 
 template <int I>
 using RoundAt = Round<u32(ROUNDS[I])>;
@@ -12,22 +10,23 @@ using Last = RoundAt<ROUND_COUNT - 1>;
 using FirstWithBase = TensorBase<First::REGISTERS>;
 using LastWithBase = PlainBase<Last::REGISTERS>;
 
-// The bits of the index that are transformed, or skipped, before round I.
+// The mask of index bits that are transformed, or skipped, before round I.
 template <int I>
 constexpr u32 DONE = DONE<I - 1> | RoundAt<I - 1>::REGISTERS;
 template <>
-constexpr u32 DONE<0> = ((1 << SKIPPED) - 1) | spread<~First::REGISTERS>((1 << LANE_STAGES) - 1);
+constexpr u32 DONE<0> =
+    ((1 << SKIPPED) - 1) | deposit_bits<~First::REGISTERS>((1 << LANE_STAGES) - 1);
 
 // A first round without the base.
-struct Opening : First {
+struct FirstRound : First {
   using Input = Packed<Source, SLOTS>;
 
-  __device__ static Input load(const Tile& tile, int turn) {
-    return load_slots<First>({tile, origin(turn)});
+  __device__ static Input load(const Tile& tile, int iter) {
+    return load_slots<First>({tile, origin(iter)});
   }
 
-  __device__ static void sign(Input& input, const Tile& tile, int turn) {
-    apply_signs<First>(input, {tile, origin(turn)});
+  __device__ static void sign(Input& input, const Tile& tile, int iter) {
+    apply_signs<First>(input, {tile, origin(iter)});
   }
 
   // `on_consumed` is called once the input's registers are free.
@@ -42,44 +41,44 @@ struct Opening : First {
       for (int i = 0; i < SLOTS; ++i) values[i] = input[i] * factor;
     }
     on_consumed();
-    constexpr u32 ON_TENSOR_CORES = USES_TENSOR_CORES ? spread<REGISTERS>(0b101) : 0;
+    constexpr u32 ON_TENSOR_CORES = USES_TENSOR_CORES ? deposit_bits<REGISTERS>(0b101) : 0;
     constexpr u32 STAGES = ~(DONE<0> | ON_TENSOR_CORES);
     constexpr int FIRST_SHUFFLE = USES_TENSOR_CORES ? 2 : 0;
-    constexpr u32 BELOW_LANES = spread<~REGISTERS>(1 << FIRST_SHUFFLE) - 1;
+    constexpr u32 BELOW_LANES = deposit_bits<~REGISTERS>(1 << FIRST_SHUFFLE) - 1;
     butterflies<First, STAGES & BELOW_LANES>(values);
     lane_butterflies<FIRST_SHUFFLE, LANE_STAGES>(values);
     butterflies<First, STAGES & ~BELOW_LANES>(values);
   }
 };
 
-// `reload(turn)` is called once that turn's input has been used.
+// `reload(iter)` is called once that iteration's input has been used, and may load the next tile's.
 template <class R, class Callback>
-__device__ void first_round(typename R::Input (&inputs)[R::TURNS], const Tile& tile,
+__device__ void first_round(typename R::Input (&inputs)[R::ITERS], const Tile& tile,
                             Callback reload) {
   if constexpr (SIGNS_FIRST) {
 #pragma unroll
-    for (int turn = 0; turn < R::TURNS; ++turn) R::sign(inputs[turn], tile, turn);
+    for (int iter = 0; iter < R::ITERS; ++iter) R::sign(inputs[iter], tile, iter);
   }
-  Finish<First, R::TURNS> finish(tile);
-  if constexpr (ROUND_COUNT == 1 && finish.WAITS) finish.clear_peaks();
-  if constexpr (TENSOR_BASE || (ROUND_COUNT == 1 && finish.WAITS)) __syncthreads();
+  Epilogue<First, R::ITERS> epilogue(tile);
+  if constexpr (ROUND_COUNT == 1 && epilogue.AMAX_IN_SMEM) epilogue.clear_amaxes();
+  if constexpr (TENSOR_BASE || (ROUND_COUNT == 1 && epilogue.AMAX_IN_SMEM)) __syncthreads();
 #pragma unroll
-  for (int turn = 0; turn < R::TURNS; ++turn) {
+  for (int iter = 0; iter < R::ITERS; ++iter) {
     if constexpr (TENSOR_BASE) {
-      if (R::warp_has_task(turn)) R::run(inputs[turn], turn);
-      reload(turn);
+      if (R::warp_has_task(iter)) R::run(inputs[iter], iter);
+      reload(iter);
     } else {
       float values[R::SLOTS];
-      R::run(values, inputs[turn], tile.arguments.before, [&] { reload(turn); });
+      R::run(values, inputs[iter], tile.arguments.pre_scale, [&] { reload(iter); });
       if constexpr (ROUND_COUNT == 1) {
-        finish.take(turn, values, R::origin(turn), R::has_task(turn));
+        epilogue.take(iter, values, R::origin(iter), R::has_task(iter));
       } else {
-        if (PERSISTENT && turn == 0) __syncthreads();  // the tile before has been read
-        if (R::has_task(turn)) SharedSlots(R::origin(turn)).template store<R>(values);
+        if (PERSISTENT && iter == 0) __syncthreads();  // the tile before has been read
+        if (R::has_task(iter)) SharedSlots(R::origin(iter)).template store<R>(values);
       }
     }
   }
-  if constexpr (ROUND_COUNT == 1) finish.close();
+  if constexpr (ROUND_COUNT == 1) epilogue.close();
 }
 
 template <int I>
@@ -88,9 +87,9 @@ __device__ void middle_rounds() {
     using R = RoundAt<I>;
     __syncthreads();
 #pragma unroll
-    for (int turn = 0; turn < R::TURNS; ++turn) {
-      if (R::has_task(turn)) {
-        const SharedSlots slots(R::origin(turn));
+    for (int iter = 0; iter < R::ITERS; ++iter) {
+      if (R::has_task(iter)) {
+        const SharedSlots slots(R::origin(iter));
         float values[R::SLOTS];
         slots.load<R>(values);
         butterflies<R, ~DONE<I>>(values);
@@ -104,33 +103,31 @@ __device__ void middle_rounds() {
 template <class R>
 __device__ void last_round(const Tile& tile) {
   constexpr int PIECES = OUTPUTS ? OUTPUTS : 1;
-  Finish<Last, R::TURNS * PIECES> finish(tile);
-  finish.clear_peaks();
+  Epilogue<Last, R::ITERS * PIECES> epilogue(tile);
+  epilogue.clear_amaxes();
   if constexpr (CLUSTER > 1) {
     cluster_sync();
   } else {
     __syncthreads();
   }
 #pragma unroll
-  for (int turn = 0; turn < R::TURNS; ++turn) {
-    if (!R::warp_has_task(turn)) break;
+  for (int iter = 0; iter < R::ITERS; ++iter) {
+    if (!R::warp_has_task(iter)) break;
     float values[PIECES][R::SLOTS];
     if constexpr (OUTPUTS) {
-      R::run(values, tile.tensors.base, turn);
+      R::run(values, tile.tensors.base, iter);
     } else {
-      SharedSlots(R::origin(turn)).template load<R>(values[0]);
+      SharedSlots(R::origin(iter)).template load<R>(values[0]);
       butterflies<R, ~DONE<ROUND_COUNT - 1>>(values[0]);
     }
 #pragma unroll
     for (int i = 0; i < PIECES; ++i) {
-      finish.take(turn * PIECES + i, values[i], R::origin(turn) + (i << BITS), R::has_task(turn));
+      epilogue.take(iter * PIECES + i, values[i], R::origin(iter) + (i << BITS), R::has_task(iter));
     }
   }
-  finish.close();
-  if constexpr (CLUSTER > 1) {  // no block may leave while another reads its part
+  epilogue.close();
+  if constexpr (CLUSTER > 1) {  // no block may exit while another reads its shared memory
     cluster_arrive();
     cluster_wait();
   }
 }
-
-}  // namespace hadamard

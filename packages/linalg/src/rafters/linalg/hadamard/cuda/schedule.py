@@ -9,23 +9,15 @@ from rafters.linalg.hadamard.passes import Pass
 
 @dataclass(frozen=True)
 class Schedule:
-    rounds: tuple[int, ...]
-    """For each, the mask of its register bits. The other bits, lowest first, number the tasks."""
-    lane_stages: int
-    """So many of the lane's low bits are transformed in the first round."""
-    segments: int
-    """In a tile."""
+    rounds: tuple[int, ...]  # for each, the mask of the index bits that a thread holds in registers
+    lane_stages: int  # so many of the lane's low bits are transformed in the first round
+    segments: int  # in a tile
     threads: int
-    blocks_per_sm: int = 1
-    """What the compiler must leave registers for."""
-    cluster: int = 1
-    """The blocks that share a segment. The last round holds the bits that number them."""
+    blocks_per_sm: int = 1  # what the compiler must leave registers for
+    cluster: int = 1  # blocks that share a segment; the last round holds the bits that number them
     persistent: bool = False
-    """A block takes one tile after another."""
-    tensor_base: bool = False
-    """The first round multiplies by the base. Lane bits 0 and 1 then pick a row of it."""
-    outputs: int = 0
-    """If not 0, the last round multiplies by the base, and a task has so many of its rows."""
+    tensor_base: bool = False  # the first round multiplies by the base, on the tensor cores
+    outputs: int = 0  # if not 0, the last round does, and a task has so many of the base's rows
 
 
 def part_size(work: Pass, schedule: Schedule) -> int:
@@ -34,11 +26,11 @@ def part_size(work: Pass, schedule: Schedule) -> int:
 
 
 def shared_bytes(work: Pass, schedule: Schedule) -> int:
-    peaks = schedule.segments * work.size // work.quantizer.group_size if work.quantizer else 0
-    return 4 * (words_before_peaks(work, schedule) + peaks)
+    amaxes = schedule.segments * work.size // work.quantizer.group_size if work.quantizer else 0
+    return 4 * (words_before_amaxes(work, schedule) + amaxes)
 
 
-def words_before_peaks(work: Pass, schedule: Schedule) -> int:
+def words_before_amaxes(work: Pass, schedule: Schedule) -> int:
     """The block's part of the tile, then the base's fragments."""
     fragments = ceil_div(work.order, 16) * ceil_div(work.order, 8) * WARP * 2
     return part_size(work, schedule) * (len(schedule.rounds) > 1) + fragments * schedule.tensor_base

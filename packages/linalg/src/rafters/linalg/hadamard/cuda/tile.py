@@ -1,68 +1,76 @@
 """Launches tile.cu."""
 
-import struct
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from rafters.core.arguments import f32, i64, u64
 from rafters.core.backend import gpu
-from rafters.core.compiler import Program, Setting
+from rafters.core.compiler import Setting
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
-from rafters.core.layout import merged_axes
-from rafters.core.plan import Step
+from rafters.core.layout import TensorSpec, merge_batch_axes
+from rafters.core.plan import TILE_COUNTER
+from rafters.core.tuning import tuning
 from rafters.linalg.hadamard.cuda.banks import swizzle
 from rafters.linalg.hadamard.cuda.schedule import (
     Schedule,
     part_size,
     shared_bytes,
-    words_before_peaks,
+    words_before_amaxes,
 )
-from rafters.linalg.hadamard.passes import Pass, Segments
-
-# How far ahead L2 is filled: past the tiles in flight. Much farther, and lines leave unused.
-_PREFETCH_BYTES, _FAR_PREFETCH_BYTES = 4 << 20, 8 << 20
-_LARGE_TILE_BYTES = 16 << 10
-_TILES_FOR_TICKETS = 8  # of each block; they must repay the launch that clears the counter
+from rafters.linalg.hadamard.passes import Pass
 
 
-def step(work: Pass, schedule: Schedule) -> Step:
-    target, segments = gpu(work.problem), work.segments()
-    tiles = ceil_div(segments.count, schedule.segments)
-    resident = target.sm_count * schedule.blocks_per_sm
-    draws = schedule.persistent and tiles >= _TILES_FOR_TICKETS * resident
-    settings = tuple(_settings(work, schedule, segments).items())
-    launch = CudaLaunch(
-        target,
-        Program(Path(__file__).with_suffix(".cu"), "hadamard_tile", target.arch, settings),
+def launch(work: Pass, schedule: Schedule) -> CudaLaunch:
+    problem, (source, target, columns) = work.problem, work.segments()
+    tiles = ceil_div(work.segment_count, schedule.segments)
+    resident = gpu(problem).sm_count * schedule.blocks_per_sm
+    least = tuning(problem.gpu, "hadamard").dynamic_tiles * resident
+    is_dynamic = schedule.persistent and tiles >= least
+    arguments = (
+        i64(source=source.row_strides, target=target.row_strides, columns=columns.row_strides)
+        + u64(axes=[{"size": n, "inverse": (2**64 - 1) // n} for n in source.batch_sizes])
+        + u64(segments=work.segment_count)
+        + i64(width=problem.width, sign_stride=work.signs.strides[0] if work.signs else 0)
+        + f32(pre_scale=work.factors[0], post_scale=work.factors[1])
+    )
+    return CudaLaunch(
+        gpu(problem),
+        Path(__file__).with_suffix(".cu"),
+        "hadamard_tile",
+        _settings(work, schedule, source, target),
+        work.pointers | {"tile_counter": TILE_COUNTER if is_dynamic else None},
+        arguments,
         min(tiles, resident) if schedule.persistent else tiles * schedule.cluster,
         schedule.threads,
-        _arguments(work, segments),
         shared_bytes(work, schedule),
         schedule.cluster,
-        overlap=True,
     )
-    return Step(launch, [*work.tensors, "tickets" if draws else None])
 
 
-def _settings(work: Pass, schedule: Schedule, segments: Segments) -> dict[str, Setting]:
+def _settings(
+    work: Pass, schedule: Schedule, source: TensorSpec, target: TensorSpec
+) -> dict[str, Setting]:
+    """Most are fields of `Pass` and `Schedule`."""
     signs, base, quantizer = work.signs, work.base, work.quantizer
     inverse = work.problem.transform.inverse
     return {
         "Source": work.source.dtype,
-        "Result": work.result_dtype,
+        "Result": work.result_dtype,  # what sums are rounded to, before any quantisation
         "Target": work.target.dtype,
         "Sign": signs.dtype if signs else torch.float32,
         "Base": base.dtype if base else torch.float32,
-        "AXES": len(segments.sizes),
-        "SOURCE_STRIDED": segments.source.column_stride != 1,
-        "TARGET_STRIDED": segments.target.column_stride != 1,
-        "SOURCE_RUN": work.run_length(segments.source),
-        "TARGET_RUN": work.run_length(segments.target),
-        "SIGN_RUN": work.sign_run_length(),
+        "AXES": len(source.batch_sizes),
+        "SOURCE_STRIDED": source.column_stride != 1,
+        "TARGET_STRIDED": target.column_stride != 1,
+        "SOURCE_PACK": work.pack_size(source),
+        "TARGET_PACK": work.pack_size(target),
+        "SIGN_PACK": work.sign_pack_size(),
         "BASE_STRIDES": base.strides if base else (0, 0),
-        "PADS": work.is_padded and work.is_first,
-        "CUTS": work.is_padded and work.is_last,
+        "PADS": work.is_padded and work.is_first,  # columns beyond the width read as 0
+        "TRUNCATES": work.is_padded and work.is_last,  # and are not written
         "SIGNS_FIRST": bool(signs) and not inverse,
         "SIGNS_LAST": bool(signs) and inverse,
         "GROUP": quantizer.group_size if quantizer else 0,
@@ -73,7 +81,7 @@ def _settings(work: Pass, schedule: Schedule, segments: Segments) -> dict[str, S
         "GAP": work.gap,
         "ROUNDS": schedule.rounds,
         "LANE_STAGES": schedule.lane_stages,
-        "AHEAD": _tiles_ahead(work, schedule),
+        "PREFETCH_TILES": _tiles_ahead(work, schedule),
         "SEGMENTS": schedule.segments,
         "THREADS": schedule.threads,
         "BLOCKS_PER_SM": schedule.blocks_per_sm,
@@ -82,29 +90,19 @@ def _settings(work: Pass, schedule: Schedule, segments: Segments) -> dict[str, S
         "TENSOR_BASE": schedule.tensor_base,
         "OUTPUTS": schedule.outputs,
         "SWIZZLE": swizzle(schedule, work.bits, part_size(work, schedule)),
-        "PEAKS_AT": words_before_peaks(work, schedule),
+        "AMAX_OFFSET": words_before_amaxes(work, schedule),
     }
 
 
 def _tiles_ahead(work: Pass, schedule: Schedule) -> int:
     """0 if tiles are not aligned, consecutive runs of memory."""
-    source, problem = work.source, work.problem
+    source, tuned = work.source, tuning(work.problem.gpu, "hadamard")
     tile_bytes = schedule.segments * work.size * source.dtype.itemsize
-    (_, *outer), [(stride, *_)] = merged_axes(problem.shape, [source.strides])
-    is_flat = stride == 1 and not (outer or work.gap or work.is_padded)
+    (flat,) = merge_batch_axes(
+        replace(source, shape=(*source.shape, 1), strides=(*source.strides, 0))
+    )
+    is_flat = flat.batch_strides == (1,) and not (work.gap or work.is_padded)
     if not is_flat or source.misalignment or tile_bytes % 16:
         return 0
-    is_far = work.quantizer or tile_bytes >= _LARGE_TILE_BYTES
-    return (_FAR_PREFETCH_BYTES if is_far else _PREFETCH_BYTES) // tile_bytes
-
-
-def _arguments(work: Pass, segments: Segments) -> bytes:
-    views = (segments.source, segments.target, segments.columns)
-    integers = [
-        *(stride for view in views for stride in (view.column_stride, *view.batch_strides)),
-        *(word for size in segments.sizes for word in (size, (2**64 - 1) // size)),
-        segments.count,
-        work.problem.width,
-        work.signs.strides[0] if work.signs else 0,
-    ]
-    return struct.pack(f"{len(integers)}Q 2f", *integers, *work.factors)
+    is_far = work.quantizer or tile_bytes >= tuned.large_tile_bytes
+    return int(tuned.far_prefetch_bytes if is_far else tuned.prefetch_bytes) // tile_bytes

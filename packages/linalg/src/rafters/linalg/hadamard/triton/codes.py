@@ -8,12 +8,12 @@ import triton.language as tl
 
 from rafters.core.triton_launch import is_interpreting
 
-TRUNCATES = tl.constexpr(is_interpreting())  # the interpreter's conversion to bfloat16 does
+CONVERSION_TRUNCATES = tl.constexpr(is_interpreting())  # as the interpreter's to bfloat16 does
 
 
 @triton.jit
 def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if TRUNCATES and dtype == tl.bfloat16:
+    if CONVERSION_TRUNCATES and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -27,12 +27,12 @@ def magnitudes(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_of(peak: tl.tensor, INT8: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
-    least = tl.maximum(peak.to(tl.float32, bitcast=True), 1e-4)
+def scale_of(amax: tl.tensor, INT8: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
+    least = tl.maximum(amax.to(tl.float32, bitcast=True), 1e-4)
     bits = tl.div_rn(least, 127.0 if INT8 else 448.0).to(tl.int32, bitcast=True)
     if POW2:
         bits = (bits + 0x7FFFFF) & 0x7F800000
-    return tl.where(peak < 0x7F800000, bits, 0x7FC00000).to(tl.float32, bitcast=True)
+    return tl.where(amax < 0x7F800000, bits, 0x7FC00000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -60,12 +60,12 @@ def hadamard_groups(
     columns = tl.arange(0, COLUMNS)[None, :]
     offsets = groups * size + columns
 
-    peaks = tl.zeros((GROUPS, COLUMNS), tl.int32)
+    amaxes = tl.zeros((GROUPS, COLUMNS), tl.int32)
     for first in range(0, size, COLUMNS):
         mask = (groups < count) & (first + columns < size)
         y = tl.load(source + offsets + first, mask, other=0.0).to(tl.float32)
-        peaks = tl.maximum(peaks, magnitudes(y))
-    scale = scale_of(tl.max(peaks, 1, keep_dims=True), INT8, POW2)
+        amaxes = tl.maximum(amaxes, magnitudes(y))
+    scale = scale_of(tl.max(amaxes, 1, keep_dims=True), INT8, POW2)
     tl.store(scales + groups, scale, groups < count)
 
     bytes_ = codes.to(tl.pointer_type(tl.int8))

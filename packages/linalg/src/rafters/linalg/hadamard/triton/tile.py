@@ -31,10 +31,10 @@ def hadamard_tile(
     source: tl.tensor, target: tl.tensor, signs: tl.tensor, base: tl.tensor, scales: tl.tensor,
     count: tl.tensor, width: tl.tensor, sizes: tl.tuple, source_strides: tl.tuple,
     target_strides: tl.tuple, column_strides: tl.tuple, sign_stride: tl.tensor,
-    base_strides: tl.tuple, before: tl.tensor, after: tl.tensor, RESULT: tl.constexpr,
+    base_strides: tl.tuple, pre_scale: tl.tensor, post_scale: tl.tensor, RESULT: tl.constexpr,
     ORDER: tl.constexpr, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, BITS: tl.constexpr,
-    SKIPPED: tl.constexpr, GAP: tl.constexpr, SOURCE_RUN: tl.constexpr, TARGET_RUN: tl.constexpr,
-    PADS: tl.constexpr, CUTS: tl.constexpr, INVERSE: tl.constexpr, GROUP: tl.constexpr,
+    SKIPPED: tl.constexpr, GAP: tl.constexpr, SOURCE_PACK: tl.constexpr, TARGET_PACK: tl.constexpr,
+    PADS: tl.constexpr, TRUNCATES: tl.constexpr, INVERSE: tl.constexpr, GROUP: tl.constexpr,
     INT8: tl.constexpr, POW2: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.arange(0, SEGMENTS << BITS)[None, :]
@@ -52,26 +52,26 @@ def hadamard_tile(
         read = columns + terms[:, None] * (1 << BITS + GAP)
         mask = (segments < count) & (terms[:, None] < ORDER)
         if PADS:
-            mask &= starts + read < known_multiple(width, SOURCE_RUN)
-        pointers = addresses(source, segments, read, sizes, source_strides, SOURCE_RUN)
+            mask &= starts + read < known_multiple(width, SOURCE_PACK)
+        pointers = addresses(source, segments, read, sizes, source_strides, SOURCE_PACK)
         x = tl.load(pointers, mask, other=0.0).to(tl.float32)
         if signs is not None and not INVERSE:
             x *= tl.load(signs + (starts + read) * sign_stride, mask, other=0).to(tl.float32)
         if base is None:
-            y = x * before
+            y = x * pre_scale
         else:
             pointers = base + rows * base_strides[0] + terms[None, :] * base_strides[1]
             exists = (rows < ORDER) & (terms[None, :] < ORDER)
-            entries = tl.load(pointers, exists, other=0).to(tl.float32) * before
+            entries = tl.load(pointers, exists, other=0).to(tl.float32) * pre_scale
             # TF32 holds 16-bit values exactly. The fma keeps each product's sum apart.
             exact: tl.constexpr = "ieee" if source.dtype.element_ty == tl.float32 else "tf32"
             y = tl.fma(tl.dot(entries, x, input_precision=exact), 1.0, y)
-    y = butterflies(y, SKIPPED, BITS) * after
+    y = butterflies(y, SKIPPED, BITS) * post_scale
 
     written = columns + rows * (1 << BITS + GAP)
     mask = (segments < count) & (rows < ORDER)
-    if CUTS:
-        mask &= starts + written < known_multiple(width, TARGET_RUN)
+    if TRUNCATES:
+        mask &= starts + written < known_multiple(width, TARGET_PACK)
     if signs is not None and INVERSE:
         y *= tl.load(signs + (starts + written) * sign_stride, mask, other=0).to(tl.float32)
     result = codes.rounded(y, RESULT)
@@ -83,8 +83,8 @@ def hadamard_tile(
         result = tl.reshape(codes.encode(groups, scale[:, :, None], INT8), y.shape)
         target = target.to(tl.pointer_type(tl.int8))
         # Segments are consecutive, so a group's first element has this index in the tensor.
-        leader = tl.arange(0, COUNT)[None, :] * GROUP
-        segment = tl.program_id(0).to(tl.int64) * SEGMENTS + leader // (1 << BITS)
-        flat = (segment * ORDER + rows) * (1 << BITS) + leader % (1 << BITS)
+        group_start = tl.arange(0, COUNT)[None, :] * GROUP
+        segment = tl.program_id(0).to(tl.int64) * SEGMENTS + group_start // (1 << BITS)
+        flat = (segment * ORDER + rows) * (1 << BITS) + group_start % (1 << BITS)
         tl.store(scales + flat // GROUP, scale, (segment < count) & (rows < ORDER))
-    tl.store(addresses(target, segments, written, sizes, target_strides, TARGET_RUN), result, mask)
+    tl.store(addresses(target, segments, written, sizes, target_strides, TARGET_PACK), result, mask)

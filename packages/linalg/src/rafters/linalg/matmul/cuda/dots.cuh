@@ -1,22 +1,21 @@
-// Single elements of a float32 product, each summed in float64 by a whole warp. Latency bounds it.
+// Single elements of a float32 product, each a float64 dot product by a whole warp. Bound by
+// latency.
 #pragma once
-#include "matrices.cuh"
+#include "gemm.cuh"
 
-namespace matmul {
-
-// `a` and `b` start the two lines. A lane has LOADS of each under way.
+// `a` and `b` point to the two rows. A lane keeps LOADS loads of each in flight.
 template <int LOADS, class T>
-__device__ float dot(const T* a, const T* b, const Product& product) {
-  const i64 a_step = WARP * product.a.step, b_step = WARP * product.b.step;
-  a += lane_index() * product.a.step, b += lane_index() * product.b.step;
+__device__ float dot(const T* a, const T* b, const Gemm& gemm) {
+  const i64 a_step = WARP * gemm.a.column, b_step = WARP * gemm.b.column;
+  a += lane_index() * gemm.a.column, b += lane_index() * gemm.b.column;
   double sum = 0;
 #pragma unroll 1
-  for (i64 left = product.depth - lane_index(); left > 0; left -= LOADS * WARP) {
+  for (i64 left = gemm.k - lane_index(); left > 0; left -= LOADS * WARP) {
     float of_a[LOADS], of_b[LOADS];
 #pragma unroll
     for (int i = 0; i < LOADS; ++i, a += a_step, b += b_step) {
       const bool inside = i * WARP < left;
-      of_a[i] = inside ? load<1>(a)[0] : 0, of_b[i] = inside ? load<1>(b)[0] : 0;
+      of_a[i] = inside ? ld_global<1>(a)[0] : 0, of_b[i] = inside ? ld_global<1>(b)[0] : 0;
     }
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) sum = fma(double(of_a[i]), double(of_b[i]), sum);
@@ -26,12 +25,10 @@ __device__ float dot(const T* a, const T* b, const Product& product) {
 
 // The whole warp calls `visit(lane, bit)` for each bit that a lane has set.
 template <class Visit>
-__device__ void each_bit(u32 bits, Visit visit) {
-  while (const u32 lanes = __ballot_sync(ALL_LANES, bits)) {
-    const u32 lane = highest_bit(lanes), bit = highest_bit(__shfl_sync(ALL_LANES, bits, lane));
+__device__ void for_each_bit(u32 bits, Visit visit) {
+  while (const u32 lanes = __ballot_sync(FULL_MASK, bits)) {
+    const u32 lane = bfind(lanes), bit = bfind(__shfl_sync(FULL_MASK, bits, lane));
     visit(lane, bit);
     if (lane_index() == lane) bits ^= 1u << bit;
   }
 }
-
-}  // namespace matmul

@@ -1,9 +1,6 @@
-// A float32 product summed in float64, as double.cuh says. It needs no scratch memory.
-//
-// A block takes WARPS / SLICES tiles. Latency bounds it; large products go to panel.cu.
+// A float32 product accumulated in float64, without scratch memory. SPLIT_K warps share each 32 x
+// 32 tile (double.cuh). Bound by latency; large products go to panel.cu.
 #include "double.cuh"
-
-namespace matmul {
 
 struct Tensors {
   const float *a, *b;
@@ -11,26 +8,23 @@ struct Tensors {
 };
 
 struct Arguments {
-  Product product;
+  Gemm gemm;
   i64 tiles;
 };
 
-}  // namespace matmul
-
-extern "C" __global__ void __launch_bounds__(matmul::WARPS* rafters::WARP)
-    matmul_double(matmul::Tensors tensors, const __grid_constant__ matmul::Arguments arguments) {
-  using namespace matmul;
-  const Product& product = arguments.product;
-  const u32 tile = blockIdx.x * (WARPS / SLICES) + warp_index() / SLICES;
-  const int slice = warp_index() % SLICES;
+extern "C" __global__ void __launch_bounds__(THREADS)
+    matmul_double(Tensors tensors, const __grid_constant__ Arguments arguments) {
+  const Gemm& gemm = arguments.gemm;
+  const u32 tile = blockIdx.x * (WARPS / SPLIT_K) + warp_index() / SPLIT_K;
+  const int k_split = warp_index() % SPLIT_K;
   const bool exists = tile < arguments.tiles;
-  const Corner corner = corner_of(tile, product);
+  const TileCoord coord = tile_coord(tile, gemm);
 
-  await_previous_kernel();
+  pdl_wait();
   double sums[VALUES] = {};
-  if (exists) sum_slice<SLICES>(sums, tensors.a, tensors.b, product, corner, slice);
-  release_next_kernel();
-  float share[VALUES / SLICES];
-  add_slices<SLICES>(share, sums);
-  if (exists) store_values(tensors.out, product, corner, slice * VALUES / SLICES, share);
+  if (exists) accumulate_tile<SPLIT_K>(sums, tensors.a, tensors.b, gemm, coord, k_split);
+  pdl_launch_dependents();
+  float results[VALUES / SPLIT_K];
+  reduce_split_k<SPLIT_K>(results, sums);
+  if (exists) store_values(tensors.out, gemm, coord, k_split * VALUES / SPLIT_K, results);
 }

@@ -1,16 +1,14 @@
-// A tile of a float32 product, summed in float64 on Hopper's tensor cores and rounded once.
+// A 32 x 32 tile of a float32 product, accumulated on the float64 tensor cores and rounded once.
 //
-// A warp multiplies 32 lines by 32, straight from global memory. Any order of the lines and of the
-// depth gives the same product, so a thread's patch serves as its operands with no shuffle.
+// A warp reads its operands straight from global memory. Permuting rows, or K in both operands,
+// leaves the product the same. So a thread's fragment serves as its `mma` operands with no shuffle.
 #pragma once
-#include "matrices.cuh"
+#include "gemm.cuh"
 
-namespace matmul {
-
-constexpr int TILE = 32, WARPS = 8, LENGTH = 4, WARP_DEPTH = 4 * LENGTH;
+constexpr int TILE = 32, WARPS = 8, THREADS = WARPS * WARP, FRAGMENT_K = 4, WARP_K = 4 * FRAGMENT_K;
 constexpr int VALUES = TILE * TILE / WARP;
 
-struct Corner {
+struct TileCoord {
   i64 matrix, row, column;
 
   // Of a thread's values, which are 4 rows of 8 columns.
@@ -19,116 +17,114 @@ struct Corner {
 };
 
 template <int ROWS = TILE, int COLUMNS = TILE>
-__device__ Corner corner_of(u32 tile, const Product& product) {
-  const u32 down = (product.rows + ROWS - 1) / ROWS;
-  const u32 across = (product.columns + COLUMNS - 1) / COLUMNS, row = tile / across;
+__device__ TileCoord tile_coord(u32 tile, const Gemm& gemm) {
+  const u32 down = (gemm.m + ROWS - 1) / ROWS;
+  const u32 across = (gemm.n + COLUMNS - 1) / COLUMNS, row = tile / across;
   return {row / down, i64(row % down) * ROWS, i64(tile % across) * COLUMNS};
 }
 
-__device__ inline float* result_at(float* out, const Product& product, Corner corner, int i) {
-  return out + product.batch.offset(u32(corner.matrix), product.out) +
-         corner.row_of(i) * product.out.line + corner.column_of(i) * product.out.step;
+__device__ inline float* result_at(float* out, const Gemm& gemm, TileCoord coord, int i) {
+  return out + gemm.offset(u32(coord.matrix), gemm.out) + coord.row_of(i) * gemm.out.row +
+         coord.column_of(i) * gemm.out.column;
 }
 
-__device__ inline bool is_inside(const Product& product, Corner corner, int i) {
-  return corner.row_of(i) < product.rows && corner.column_of(i) < product.columns;
+__device__ inline bool is_inside(const Gemm& gemm, TileCoord coord, int i) {
+  return coord.row_of(i) < gemm.m && coord.column_of(i) < gemm.n;
 }
 
-// A thread's values from number `first` on. `wanted` has a bit for each of all its values.
+// Stores N of a thread's values, from number `first` on. `mask` has a bit for each of its VALUES.
 template <class T, int N>
-__device__ void store_values(float* out, const Product& product, Corner corner, int first,
-                             const T (&values)[N], u32 wanted = ~0u) {
+__device__ void store_values(float* out, const Gemm& gemm, TileCoord coord, int first,
+                             const T (&values)[N], u32 mask = ~0u) {
 #pragma unroll
-  for (int run = 0; run < N; run += 4) {
-    const int i = first + run;
-    float* target = result_at(out, product, corner, i);
-    const T* x = values + run;
-    if (OUT_RUNS == ALONG_LINES && (~wanted >> i & 15) == 0 && is_inside(product, corner, i + 3)) {
-      store(target, Pack<float, 4>::from({float(x[0]), float(x[1]), float(x[2]), float(x[3])}));
+  for (int n = 0; n < N; n += 4) {
+    const int i = first + n;
+    float* target = result_at(out, gemm, coord, i);
+    const T* x = values + n;
+    if (OUT_PACKED && (~mask >> i & 15) == 0 && is_inside(gemm, coord, i + 3)) {
+      st_global(target, Pack<float, 4>::from({float(x[0]), float(x[1]), float(x[2]), float(x[3])}));
     } else {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        if (wanted >> i + j & 1 && is_inside(product, corner, i + j)) {
-          target[j * product.out.step] = x[j];
+        if (mask >> i + j & 1 && is_inside(gemm, coord, i + j)) {
+          target[j * gemm.out.column] = x[j];
         }
       }
     }
   }
 }
 
-// Two rows at one place of the depth and at the next, and a column at both.
-__device__ inline void multiply_step(double* d, double2 rows, double2 next, double2 column) {
+// `rows` holds two rows of A at some k, `next` those at k + 1, and `column` a column of B at both.
+__device__ inline void mma_fp64(double* d, double2 rows, double2 next, double2 column) {
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(d[0]), "+d"(d[4]), "+d"(d[8]), "+d"(d[12])
       : "d"(rows.x), "d"(rows.y), "d"(next.x), "d"(next.y), "d"(column.x), "d"(column.y));
 }
 
-__device__ inline void multiply(double (&sums)[VALUES], const Patch<LENGTH>& a,
-                                const Patch<LENGTH>& b) {
+__device__ inline void mma_fragments(double (&sums)[VALUES], const Fragment<FRAGMENT_K>& a,
+                                     const Fragment<FRAGMENT_K>& b) {
   const auto &x = a.values, &y = b.values;
 #pragma unroll
-  for (int k = 0; k < LENGTH; k += 2) {
+  for (int k = 0; k < FRAGMENT_K; k += 2) {
 #pragma unroll
-    for (int i = 0; i < PATCH_LINES; i += 2) {
+    for (int i = 0; i < FRAGMENT_MN; i += 2) {
 #pragma unroll
-      for (int j = 0; j < PATCH_LINES; ++j) {
-        multiply_step(sums + 8 * i + j, {x[i][k], x[i + 1][k]}, {x[i][k + 1], x[i + 1][k + 1]},
-                      {y[j][k], y[j][k + 1]});
+      for (int j = 0; j < FRAGMENT_MN; ++j) {
+        mma_fp64(sums + 8 * i + j, {x[i][k], x[i + 1][k]}, {x[i][k + 1], x[i + 1][k + 1]},
+                 {y[j][k], y[j][k + 1]});
       }
     }
   }
 }
 
-// Over every SLICES-th stretch of the depth, from number `slice` on.
-template <int SLICES>
-__device__ void sum_slice(double (&sums)[VALUES], const float* a, const float* b,
-                          const Product& product, Corner corner, int slice) {
-  constexpr int STRIDE = SLICES * WARP_DEPTH;
-  const int line = lane_index() / 4 * PATCH_LINES;
-  const int first = slice * WARP_DEPTH + lane_index() % 4 * LENGTH;
-  const i64 row = corner.row + line, column = corner.column + line;
-  const auto start = [&](const Strides& strides, i64 line) {
-    const i64 matrix = product.batch.offset(u32(corner.matrix), strides);
-    return matrix + line * strides.line + first * strides.step;
+// Accumulates every SPLIT_K-th block of WARP_K columns from block `k_split`, loading one ahead.
+template <int SPLIT_K>
+__device__ void accumulate_tile(double (&sums)[VALUES], const float* a, const float* b,
+                                const Gemm& gemm, TileCoord coord, int k_split) {
+  constexpr int STRIDE = SPLIT_K * WARP_K;
+  const int mn = lane_index() / 4 * FRAGMENT_MN;
+  const int first = k_split * WARP_K + lane_index() % 4 * FRAGMENT_K;
+  const i64 row = coord.row + mn, column = coord.column + mn;
+  const auto start = [&](const Strides& strides, i64 mn) {
+    const i64 matrix = gemm.offset(u32(coord.matrix), strides);
+    return matrix + mn * strides.row + first * strides.column;
   };
-  a += start(product.a, row), b += start(product.b, column);
+  a += start(gemm.a, row), b += start(gemm.b, column);
 
-  Patch<LENGTH> next_a, next_b;
-  const auto fetch = [&](i64 depth_left) {
-    next_a.template read<A_RUNS>(a, product.a, product.rows - row, depth_left - first);
-    next_b.template read<B_RUNS>(b, product.b, product.columns - column, depth_left - first);
-    a += STRIDE * product.a.step, b += STRIDE * product.b.step;
+  Fragment<FRAGMENT_K> next_a, next_b;
+  const auto fetch = [&](i64 k_left) {
+    next_a.template read<A_LAYOUT>(a, gemm.a, gemm.m - row, k_left - first);
+    next_b.template read<B_LAYOUT>(b, gemm.b, gemm.n - column, k_left - first);
+    a += STRIDE * gemm.a.column, b += STRIDE * gemm.b.column;
   };
-  fetch(product.depth);
+  fetch(gemm.k);
 #pragma unroll 1
-  for (i64 left = product.depth; left > slice * WARP_DEPTH; left -= STRIDE) {
-    const Patch<LENGTH> this_a = next_a, this_b = next_b;
-    if (left - STRIDE > slice * WARP_DEPTH) fetch(left - STRIDE);
-    multiply(sums, this_a, this_b);
+  for (i64 left = gemm.k; left > k_split * WARP_K; left -= STRIDE) {
+    const Fragment<FRAGMENT_K> this_a = next_a, this_b = next_b;
+    if (left - STRIDE > k_split * WARP_K) fetch(left - STRIDE);
+    mma_fragments(sums, this_a, this_b);
   }
 }
 
-// The whole block calls it. SLICES neighbouring warps share a tile's depth, and each gets its share
-// of the values: VALUES / SLICES of them, from number `slice * VALUES / SLICES` on.
-template <int SLICES>
-__device__ void add_slices(float (&share)[VALUES / SLICES], const double (&sums)[VALUES]) {
+// The whole block calls this. SPLIT_K neighbouring warps add up their parts of one tile. Each gets
+// VALUES / SPLIT_K of the results, from number `k_split * VALUES / SPLIT_K` on.
+template <int SPLIT_K>
+__device__ void reduce_split_k(float (&results)[VALUES / SPLIT_K], const double (&sums)[VALUES]) {
   extern __shared__ double exchange[][VALUES][WARP];
-  const int slice = warp_index() % SLICES, lane = lane_index();
-  if constexpr (SLICES > 1) {
+  const int k_split = warp_index() % SPLIT_K, lane = lane_index();
+  if constexpr (SPLIT_K > 1) {
 #pragma unroll
     for (int i = 0; i < VALUES; ++i) exchange[warp_index()][i][lane] = sums[i];
     __syncthreads();
   }
 #pragma unroll
-  for (int i = 0; i < VALUES / SLICES; ++i) {
-    double sum = SLICES > 1 ? 0 : sums[i];
+  for (int i = 0; i < VALUES / SPLIT_K; ++i) {
+    double sum = SPLIT_K > 1 ? 0 : sums[i];
 #pragma unroll
-    for (int other = 0; SLICES > 1 && other < SLICES; ++other) {
-      sum += exchange[warp_index() - slice + other][slice * (VALUES / SLICES) + i][lane];
+    for (int other = 0; SPLIT_K > 1 && other < SPLIT_K; ++other) {
+      sum += exchange[warp_index() - k_split + other][k_split * (VALUES / SPLIT_K) + i][lane];
     }
-    share[i] = sum;
+    results[i] = sum;
   }
 }
-
-}  // namespace matmul

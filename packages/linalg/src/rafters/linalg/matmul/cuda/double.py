@@ -1,36 +1,29 @@
-"""Launches the kernels that sum in float64: double.cu, panel.cu and repair.cu.
+"""Launches the kernels that accumulate in float64: double.cu, panel.cu and repair.cu.
 
 Times are estimates in microseconds, like those of costs.py.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rafters.core.backend import gpu
-from rafters.core.compiler import Program
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, previous_power_of_two
 from rafters.core.launch import CudaLaunch
-from rafters.core.plan import ChainPlan, Step
-from rafters.linalg.matmul.cuda.launches import packed, product, program, runs
+from rafters.core.tuning import tuning
+from rafters.linalg.matmul.cuda import split
+from rafters.linalg.matmul.cuda.launch import K_MAJOR, gemm, launch, layout_of
 from rafters.linalg.matmul.problem import Problem
 
 TILE = 32
-_WARPS, _WARP_DEPTH = 8, 16
-_SHARED_BYTES = _WARPS * TILE * TILE * 8
-"""For the slices of a tile, or for the stages of a panel."""
-_REPAIRED_TILE_STEP = 0.146
-_L2_MEGABYTES = 50
-"""Beyond this, the single elements that count as a tile take twice its time."""
+_WARPS, _WARP_K = 8, 16
+_SHARED_BYTES = _WARPS * TILE * TILE * 8  # for a split-K reduction, or for the stages of a panel
 
 
 class Panel(NamedTuple):
-    width: int
-    """A warp's tiles."""
-    resident: int
-    """Blocks on an SM."""
-    step: float
-    """The time in which those sum 16 terms."""
-    ends: float
+    width: int  # a warp's tiles
+    resident: int  # blocks on an SM
+    step: float  # the time that those take for 16 of K
+    ends: float  # and for their prologue and epilogue
 
     def count(self, problem: Problem) -> int:
         return problem.tiles(4 * TILE, 2 * self.width * TILE)
@@ -39,10 +32,13 @@ class Panel(NamedTuple):
         return ceil_div(self.count(problem), self.resident * gpu(problem).sm_count)
 
     def microseconds(self, problem: Problem) -> float:
-        return self.waves(problem) * (ceil_div(problem.depth, _WARP_DEPTH) * self.step + self.ends)
+        return self.waves(problem) * (ceil_div(problem.k, _WARP_K) * self.step + self.ends)
 
 
-PANELS = (Panel(2, 1, 1.18, 2.3), Panel(1, 1, 0.74, 1.1), Panel(1, 2, 1.28, 0.5))
+def panels(problem: Problem) -> list[Panel]:
+    """The fastest first."""
+    known = (Panel(*row) for row in tuning(problem.gpu, "matmul").fp64_panels)
+    return sorted(known, key=lambda panel: panel.microseconds(problem))
 
 
 def microseconds(problem: Problem) -> float:
@@ -53,62 +49,56 @@ def microseconds(problem: Problem) -> float:
 
 def panel_for(problem: Problem) -> Panel | None:
     """None where single tiles are faster."""
-    panel = min(PANELS, key=lambda panel: panel.microseconds(problem))
-    reading = 0.2 * (problem.a.megabytes + problem.b.megabytes)
-    return (
-        panel if panel.microseconds(problem) + reading < _microseconds_in_tiles(problem) else None
-    )
+    panel, per_mb = panels(problem)[0], tuning(problem.gpu, "matmul").fp64_read_per_mb
+    time = panel.microseconds(problem) + per_mb * (problem.a.megabytes + problem.b.megabytes)
+    return panel if time < _microseconds_in_tiles(problem) else None
 
 
-def plan(problem: Problem) -> ChainPlan:
+def launches(problem: Problem) -> list[CudaLaunch]:
     if panel := panel_for(problem):
-        kernel = _program(problem, "panel", WIDTH=panel.width, RESIDENT=panel.resident)
-        launch = _launch(problem, kernel, panel.count(problem), ())
-    else:
-        tiles, slices = problem.tiles(TILE, TILE), _slices(problem)
-        kernel = _program(problem, "double", SLICES=slices)
-        blocks = ceil_div(tiles, _WARPS // slices)
-        launch = _launch(problem, kernel, blocks, (tiles,), shares=slices > 1)
-    return problem.chain([Step(launch, ("a", "b", "out"))])
+        settings = {"WIDTH": panel.width, "RESIDENT": panel.resident}
+        return [_launch(problem, "panel", settings, gemm(problem), panel.count(problem))]
+    tiles, split_k = problem.tiles(TILE, TILE), _split_k(problem)
+    fields, blocks = {"gemm": gemm(problem), "tiles": tiles}, ceil_div(tiles, _WARPS // split_k)
+    return [_launch(problem, "double", {"SPLIT_K": split_k}, fields, blocks)]
 
 
-def repair(problem: Problem, places: tuple[int, ...]) -> Step:
+def repair(problem: Problem) -> CudaLaunch:
     tiles, sms = problem.tiles(TILE, TILE), gpu(problem).sm_count
-    panel = min((p for p in PANELS if p.resident == 1), key=lambda p: p.microseconds(problem))
-    is_cached = problem.a.megabytes + problem.b.megabytes < _L2_MEGABYTES
-    tile_step = _REPAIRED_TILE_STEP * (1 if is_cached else 2)
+    tuned = tuning(problem.gpu, "matmul")
+    panel = next(panel for panel in panels(problem) if panel.resident == 1)
+    is_cached = problem.a.megabytes + problem.b.megabytes < tuned.l2_megabytes
+    tile_step = tuned.repair_tile_step * (1 if is_cached else 2)
     many_tiles = int(sms * panel.waves(problem) * panel.step / tile_step)
-    fields = (tiles, panel.count(problem), many_tiles, *places)
-    kernel = _program(problem, "repair", WIDTH=panel.width)
-    return Step(_launch(problem, kernel, min(tiles, sms), fields), ("a", "b", "out", "scratch"))
+    fields = {"gemm": gemm(problem), "tiles": tiles, "panels": panel.count(problem)}
+    fields |= {"many_tiles": many_tiles, "layout": split.scratch_layout(problem)}
+    scratch, settings = split.offsets_of(problem).scratch, {"WIDTH": panel.width}
+    return _launch(problem, "repair", settings, fields, min(tiles, sms), scratch=scratch)
 
 
-def _slices(problem: Problem) -> int:
-    """Warps share a tile while some are idle. Even with no depth left, they share its writing."""
+def _split_k(problem: Problem) -> int:
+    """Warps share a tile while some are idle. Even with no K left, they share its writing."""
     idle = previous_power_of_two(gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE))
     return min(idle, _WARPS)
 
 
 def _microseconds_in_tiles(problem: Problem) -> float:
-    slices = _slices(problem)
-    waves = ceil_div(problem.tiles(TILE, TILE) * slices, _WARPS * gpu(problem).sm_count)
-    return waves * ceil_div(problem.depth, _WARP_DEPTH * slices) + 0.2 * problem.megabytes
-
-
-def _program(problem: Problem, name: str, **settings: int) -> Program:
-    layouts = {"A_RUNS": runs(problem.a), "B_RUNS": runs(problem.b), "OUT_RUNS": runs(problem.out)}
-    return program(problem, name, **settings, **layouts)
+    split_k = _split_k(problem)
+    waves = ceil_div(problem.tiles(TILE, TILE) * split_k, _WARPS * gpu(problem).sm_count)
+    reading: float = tuning(problem.gpu, "matmul").fp64_read_per_mb * problem.megabytes
+    return waves * ceil_div(problem.k, _WARP_K * split_k) + reading
 
 
 def _launch(
-    problem: Problem, kernel: Program, blocks: int, fields: tuple[int, ...], shares: bool = True
+    problem: Problem,
+    name: str,
+    settings: dict[str, int],
+    fields: dict[str, Any],
+    blocks: int,
+    **scratch: Any,
 ) -> CudaLaunch:
-    return CudaLaunch(
-        gpu(problem),
-        kernel,
-        blocks,
-        _WARPS * WARP,
-        packed((*product(problem), *fields)),
-        shared_bytes=_SHARED_BYTES if shares else 0,
-        overlap=True,
-    )
+    settings |= {"A_LAYOUT": layout_of(problem.a), "B_LAYOUT": layout_of(problem.b)}
+    settings["OUT_PACKED"] = layout_of(problem.out) == K_MAJOR  # its rows take 16-byte stores
+    shared_bytes = 0 if settings.get("SPLIT_K") == 1 else _SHARED_BYTES
+    grid = {"blocks": blocks, "threads": _WARPS * WARP, "shared_bytes": shared_bytes}
+    return launch(problem, name, settings, problem.matrices | scratch, fields, **grid)

@@ -1,13 +1,12 @@
-// Sums in float64 each element that wgmma.cu left NaN, and the leaders. All others keep their bits.
+// Recomputes in float64 each element that wgmma.cu left NaN, and each outlier. The rest keep their
+// bits.
 //
-// Unless the verdict names any, it ends after reading that. Otherwise each warp searches one tile
-// at a time. It sums a few elements by itself, and leaves a tile with more to the whole block. If
-// much of the result is spoilt, the blocks take whole panels instead.
+// Usually `RepairInfo` shows that there is none, and the kernel ends at once. Otherwise each warp
+// searches one tile at a time. It computes a few elements by itself, and leaves a tile with more to
+// the whole block. If much of the result needs repair, the blocks take whole panels instead.
 #include "dots.cuh"
 #include "panel.cuh"
-#include "verdict.cuh"
-
-namespace matmul {
+#include "repair_info.cuh"
 
 struct Tensors {
   const float *a, *b;
@@ -16,90 +15,93 @@ struct Tensors {
 };
 
 struct Arguments {
-  Product product;
-  i64 tiles, panels, many_tiles;  // from that many spoilt tiles on, panels are faster
-  Places places;
+  Gemm gemm;
+  i64 tiles, panels, many_tiles;  // from that many bad tiles on, panels are faster
+  ScratchLayout layout;
 };
 
-struct Wanted {
-  bool has_nans, has_leaders;
-  float lead;
+struct Targets {
+  bool has_nans, has_outliers;
+  float threshold;
 };
 
 // Both searches give each lane a column of the tile, and return a bit for each row.
-__device__ inline u32 find_nans(const float* out, const Product& product, Corner corner) {
-  const i64 column = corner.column + lane_index(), rows = product.rows - corner.row;
-  out += product.batch.offset(u32(corner.matrix), product.out) + corner.row * product.out.line +
-         column * product.out.step;
+__device__ inline u32 find_nans(const float* out, const Gemm& gemm, TileCoord coord) {
+  const i64 column = coord.column + lane_index(), rows = gemm.m - coord.row;
+  out += gemm.offset(u32(coord.matrix), gemm.out) + coord.row * gemm.out.row +
+         column * gemm.out.column;
   u32 found = 0;
 #pragma unroll
   for (int row = 0; row < TILE; ++row) {
-    const bool inside = row < rows && column < product.columns;
-    found |= u32(isnan(inside ? out[row * product.out.line] : 0)) << row;
+    const bool inside = row < rows && column < gemm.n;
+    found |= u32(isnan(inside ? out[row * gemm.out.row] : 0)) << row;
   }
   return found;
 }
 
-__device__ inline u32 find_leaders(const char* scratch, const Arguments& arguments, Corner corner,
-                                   float lead) {
-  const Product& product = arguments.product;
-  const auto size = [&](const Places::Scales& scales, i64 first, i64 end) {
-    const i64 line = first + lane_index();
-    return line < end ? scales.of(scratch, product, corner.matrix)[line].size : 0;
+__device__ inline u32 find_outliers(const char* scratch, const Arguments& arguments,
+                                    TileCoord coord, float threshold) {
+  const Gemm& gemm = arguments.gemm;
+  const auto weight = [&](const ScratchLayout::Scales& scales, i64 first, i64 end) {
+    const i64 mn = first + lane_index();
+    return mn < end ? scales.of(scratch, gemm, coord.matrix)[mn].weight : 0;
   };
-  const float row = size(arguments.places.rows, corner.row, product.rows);
-  const float column = size(arguments.places.columns, corner.column, product.columns);
+  const float row = weight(arguments.layout.rows, coord.row, gemm.m);
+  const float column = weight(arguments.layout.columns, coord.column, gemm.n);
   u32 found = 0;
-  if (warp_max(row) * warp_max(column) > lead) {
+  if (warp_max(row) * warp_max(column) > threshold) {
 #pragma unroll
     for (int i = 0; i < TILE; ++i) {
-      found |= u32(__shfl_sync(ALL_LANES, row, i) * column > lead) << i;
+      found |= u32(__shfl_sync(FULL_MASK, row, i) * column > threshold) << i;
     }
   }
   return found;
 }
 
-__device__ inline u32 find(const Tensors& tensors, const Arguments& arguments, Corner corner,
-                           Wanted wanted) {
-  return (wanted.has_nans ? find_nans(tensors.out, arguments.product, corner) : 0) |
-         (wanted.has_leaders ? find_leaders(tensors.scratch, arguments, corner, wanted.lead) : 0);
+__device__ inline u32 find(const Tensors& tensors, const Arguments& arguments, TileCoord coord,
+                           Targets targets) {
+  return (targets.has_nans ? find_nans(tensors.out, arguments.gemm, coord) : 0) |
+         (targets.has_outliers ? find_outliers(tensors.scratch, arguments, coord, targets.threshold)
+                               : 0);
 }
 
-// From what a search found to a bit for each of this thread's values.
+// Converts a search's result into a bit for each of this thread's accumulator values.
 __device__ inline u32 own_values(u32 found) {
   u32 own = 0;
 #pragma unroll
   for (int i = 0; i < VALUES; ++i) {
-    own |= (__shfl_sync(ALL_LANES, found, Corner{}.column_of(i)) >> Corner{}.row_of(i) & 1) << i;
+    own |= (__shfl_sync(FULL_MASK, found, TileCoord{}.column_of(i)) >> TileCoord{}.row_of(i) & 1)
+           << i;
   }
   return own;
 }
 
-__device__ inline void repair_few(const Tensors& tensors, const Product& product, Corner corner,
+__device__ inline void repair_few(const Tensors& tensors, const Gemm& gemm, TileCoord coord,
                                   u32 found) {
-  const auto start = [&](const Strides& strides, i64 line) {
-    return product.batch.offset(u32(corner.matrix), strides) + line * strides.line;
+  const auto start = [&](const Strides& strides, i64 mn) {
+    return gemm.offset(u32(coord.matrix), strides) + mn * strides.row;
   };
-  each_bit(found, [&](u32 lane, u32 bit) {
-    const i64 row = corner.row + bit, column = corner.column + lane;
+  for_each_bit(found, [&](u32 lane, u32 bit) {
+    const i64 row = coord.row + bit, column = coord.column + lane;
     const float sum =
-        dot<32>(tensors.a + start(product.a, row), tensors.b + start(product.b, column), product);
-    if (lane_index() == 0) tensors.out[start(product.out, row) + column * product.out.step] = sum;
+        dot<32>(tensors.a + start(gemm.a, row), tensors.b + start(gemm.b, column), gemm);
+    if (lane_index() == 0) tensors.out[start(gemm.out, row) + column * gemm.out.column] = sum;
   });
 }
 
-// Neighbouring tiles go to different blocks: a bad line spoils a whole row or column of them.
+// Neighbouring tiles go to different blocks, as one bad operand row affects a whole row or column
+// of them.
 __device__ inline void repair_tiles(const Tensors& tensors, const Arguments& arguments,
-                                    Wanted wanted) {
-  const Product& product = arguments.product;
+                                    Targets targets) {
+  const Gemm& gemm = arguments.gemm;
   __shared__ u32 left_over[WARPS][WARP];
   for (i64 first = blockIdx.x; first < arguments.tiles; first += WARPS * gridDim.x) {
     u32 left = 0;
     if (const i64 own = first + warp_index() * gridDim.x; own < arguments.tiles) {
-      const Corner corner = corner_of(own, product);
-      const u32 found = find(tensors, arguments, corner, wanted);
-      if (__reduce_add_sync(ALL_LANES, __popc(found)) <= TILE_WORK) {
-        repair_few(tensors, product, corner, found);
+      const TileCoord coord = tile_coord(own, gemm);
+      const u32 found = find(tensors, arguments, coord, targets);
+      if (__reduce_add_sync(FULL_MASK, __popc(found)) <= TILE_WORK) {
+        repair_few(tensors, gemm, coord, found);
       } else {
         left = own_values(found);
       }
@@ -109,13 +111,13 @@ __device__ inline void repair_tiles(const Tensors& tensors, const Arguments& arg
 #pragma unroll 1
     for (int warp = 0; warp < WARPS; ++warp) {
       left = left_over[warp][lane_index()];
-      if (!__any_sync(ALL_LANES, left)) continue;
-      const Corner corner = corner_of(first + warp * gridDim.x, product);
+      if (!__any_sync(FULL_MASK, left)) continue;
+      const TileCoord coord = tile_coord(first + warp * gridDim.x, gemm);
       double sums[VALUES] = {};
-      sum_slice<WARPS>(sums, tensors.a, tensors.b, product, corner, warp_index());
-      float share[VALUES / WARPS];
-      add_slices<WARPS>(share, sums);
-      store_values(tensors.out, product, corner, warp_index() * VALUES / WARPS, share, left);
+      accumulate_tile<WARPS>(sums, tensors.a, tensors.b, gemm, coord, warp_index());
+      float results[VALUES / WARPS];
+      reduce_split_k<WARPS>(results, sums);
+      store_values(tensors.out, gemm, coord, warp_index() * VALUES / WARPS, results, left);
       __syncthreads();
     }
     __syncthreads();
@@ -123,42 +125,39 @@ __device__ inline void repair_tiles(const Tensors& tensors, const Arguments& arg
 }
 
 __device__ inline void repair_panels(const Tensors& tensors, const Arguments& arguments,
-                                     Wanted wanted) {
-  const Product& product = arguments.product;
-  __shared__ u32 own[WIDTH][WARPS * WARP];  // the sums leave no registers
+                                     Targets targets) {
+  const Gemm& gemm = arguments.gemm;
+  __shared__ u32 own[WIDTH][THREADS];  // the accumulators leave no registers
   for (u32 number = blockIdx.x; number < arguments.panels; number += gridDim.x) {
-    const Corner panel = panel_of(number, product);
+    const TileCoord panel = panel_of(number, gemm);
     u32 any = 0;
 #pragma unroll 1
     for (int i = 0; i < WIDTH; ++i) {
-      any |= own[i][threadIdx.x] = own_values(find(tensors, arguments, tile_in(panel, i), wanted));
+      any |= own[i][threadIdx.x] = own_values(find(tensors, arguments, tile_in(panel, i), targets));
     }
     if (!__syncthreads_or(any)) continue;
     double sums[WIDTH][VALUES] = {};
-    sum_panel(sums, tensors.a, tensors.b, product, panel);
+    accumulate_panel(sums, tensors.a, tensors.b, gemm, panel);
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      store_values(tensors.out, product, tile_in(panel, i), 0, sums[i], own[i][threadIdx.x]);
+      store_values(tensors.out, gemm, tile_in(panel, i), 0, sums[i], own[i][threadIdx.x]);
     }
   }
 }
 
-}  // namespace matmul
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    matmul_repair(Tensors tensors, const __grid_constant__ Arguments arguments) {
+  const RepairInfo& repair_info = arguments.layout.repair_info(tensors.scratch);
 
-extern "C" __global__ void __launch_bounds__(matmul::WARPS* rafters::WARP, 1)
-    matmul_repair(matmul::Tensors tensors, const __grid_constant__ matmul::Arguments arguments) {
-  using namespace matmul;
-  const Verdict& verdict = arguments.places.verdict(tensors.scratch);
-
-  release_next_kernel();
-  await_previous_kernel();
-  const u32 work = verdict.work;
-  const float largest = __uint_as_float(verdict.largest_of_groups[lane_index()]);
-  const float lead = lead_over(largest);
-  const Wanted wanted = {work > 0, warp_max(largest) > lead, lead};
+  pdl_launch_dependents();
+  pdl_wait();
+  const u32 work = repair_info.work;
+  const float group_weight = __uint_as_float(repair_info.group_weights[lane_index()]);
+  const float threshold = outlier_threshold(group_weight);
+  const Targets targets = {work > 0, warp_max(group_weight) > threshold, threshold};
   if (work / TILE_WORK >= arguments.many_tiles) {
-    repair_panels(tensors, arguments, wanted);
-  } else if (wanted.has_nans || wanted.has_leaders) {
-    repair_tiles(tensors, arguments, wanted);
+    repair_panels(tensors, arguments, targets);
+  } else if (targets.has_nans || targets.has_outliers) {
+    repair_tiles(tensors, arguments, targets);
   }
 }

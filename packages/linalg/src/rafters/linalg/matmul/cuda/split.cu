@@ -1,14 +1,12 @@
-// Splits both float32 operands into float16 halves, laid out as halves.cuh says.
+// Splits both float32 operands into high and low float16 parts, laid out as scaling.cuh says.
 //
-// A cluster takes a strip of STRIP lines, and its warps share the depth. Each thread keeps its
-// patch in registers while the cluster surveys each line, so the operands are read once, unless
-// the depth takes several rounds. Memory bounds it.
-#include "survey.cuh"
-#include "verdict.cuh"
+// A cluster takes a strip of STRIP rows, and its warps share K. Each thread keeps its fragment in
+// registers while the cluster reduces the rows' statistics. So the operands are read once, unless K
+// takes several rounds (REREADS). Bound by memory.
+#include "repair_info.cuh"
+#include "row_stats.cuh"
 
-namespace matmul {
-
-constexpr int LENGTH = 8;
+constexpr int FRAGMENT_K = 8;
 
 struct Tensors {
   const float *a, *b;
@@ -16,40 +14,41 @@ struct Tensors {
 };
 
 struct Operand {
-  i64 lines;
-  Batch batch;
+  i64 rows;
+  i64 batch[AXES];
   Strides strides;
-  i64 halves_offset, scales_offset;  // in the scratch memory
+  i64 parts_offset, scales_offset;  // in the scratch memory
 };
 
 struct Arguments {
-  i64 depth, rounds, cluster, strips_of_a, verdict_offset;
+  i64 k, rounds, cluster, strips_of_a, repair_info_offset;
   Operand a, b;
 };
 
 __device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
 
-// The line is scaled by 4 to the minus this.
-__device__ inline int root_exponent(const Survey& survey) {
-  return max(int(survey.peak >> 23) - 127 - 13 >> 1, -63);
+// A row is divided by 4 to this power.
+__device__ inline int root_exponent(const RowStats& stats) {
+  return max(int(stats.amax >> 23) - 127 - 13 >> 1, -63);
 }
 
-// All but the loss.
-__device__ inline void describe(LineScale& line, const Survey& survey, float depth) {
-  const float peak = __uint_as_float(survey.peak), scale = power_of_two(-2 * root_exponent(survey));
-  const float lean = survey.signs * reciprocal(depth);
-  line.root = peak <= FLOAT_MAX ? power_of_two(root_exponent(survey)) : not_a_number();
-  line.dwarfed = dwarfed_sums(peak * scale, survey.mean * scale, lean, depth);
-  line.size = line_size(peak, survey.mean, depth);
+// Every field but `underflow`.
+__device__ inline void fill_row_scale(RowScale& row, const RowStats& stats, float k_size) {
+  const float amax = __uint_as_float(stats.amax), scale = power_of_two(-2 * root_exponent(stats));
+  const float mean_sign = stats.signs * rcp_approx(k_size);
+  row.root = amax <= FLOAT_MAX ? power_of_two(root_exponent(stats)) : not_a_number();
+  row.risky = risky_range(amax * scale, stats.mean * scale, mean_sign, k_size);
+  row.weight = row_weight(amax, stats.mean, k_size);
 }
 
-// Returns the loss of the faint values. Each counts a little, as scaling it may have underflowed.
-__device__ inline u32 store_halves(f16* target, const float (&values)[LENGTH], float scale) {
-  constexpr float UNIT = LOSS_UNIT * LOW_SCALE;
-  Pack<f16, LENGTH> highs, lows;
-  float loss = 0;
+// Returns the underflow of the tiny values. Each counts a little, as scaling it may have
+// underflowed too.
+__device__ inline u32 store_split(f16* target, const float (&values)[FRAGMENT_K], float scale) {
+  constexpr float UNIT = UNDERFLOW_UNIT * LOW_SCALE;
+  Pack<f16, FRAGMENT_K> highs, lows;
+  float underflow = 0;
 #pragma unroll
-  for (int k = 0; k < LENGTH; k += 2) {
+  for (int k = 0; k < FRAGMENT_K; k += 2) {
     const float scaled[] = {values[k] * scale, values[k + 1] * scale};
     const auto high = Pack<f16, 2>::from(scaled);
     const float rest[] = {(scaled[0] - high[0]) * LOW_SCALE, (scaled[1] - high[1]) * LOW_SCALE};
@@ -57,87 +56,86 @@ __device__ inline u32 store_halves(f16* target, const float (&values)[LENGTH], f
     highs.words[k / 2] = high.words[0], lows.words[k / 2] = low.words[0];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const bool is_faint = values[k + j] != 0 && fabsf(scaled[j]) < FAINT;
-      loss += is_faint ? fmaxf(fabsf(rest[j] - low[j]), UNIT / LENGTH) : 0;
+      const bool is_tiny = values[k + j] != 0 && fabsf(scaled[j]) < TINY;
+      underflow += is_tiny ? fmaxf(fabsf(rest[j] - low[j]), UNIT / FRAGMENT_K) : 0;
     }
   }
-  store(target, highs);
-  store(target + HALF_RUN, lows);
-  return __float2uint_ru(loss * (1 / UNIT));
+  st_global(target, highs);
+  st_global(target + SPLIT_RUN, lows);
+  return __float2uint_ru(underflow * (1 / UNIT));
 }
 
-template <int RUNS>
+template <int LAYOUT>
 __device__ void split_strip(const float* source, char* scratch, const Operand& operand, u32 strip,
                             const Arguments& arguments) {
   const u32 blocks = arguments.cluster, rounds = REREADS ? arguments.rounds : 1;
-  const u32 strips = (operand.lines + STRIP - 1) / STRIP, matrix = strip / strips;
-  const i64 line = strip % strips * STRIP + lane_index() / DEPTH_LANES * PATCH_LINES;
-  const i64 lines_left = operand.lines - line, place = matrix * operand.lines + line;
+  const u32 strips = (operand.rows + STRIP - 1) / STRIP, matrix = strip / strips;
+  const i64 mn = strip % strips * STRIP + lane_index() / K_LANES * FRAGMENT_MN;
+  const i64 mn_left = operand.rows - mn, first_row = matrix * operand.rows + mn;
   const u32 warp = blockIdx.x % blocks * warp_count() + warp_index();
-  const u32 first = (warp * DEPTH_LANES + lane_index() % DEPTH_LANES) * LENGTH;
-  const u32 round_depth = blocks * warp_count() * DEPTH_LANES * LENGTH;
-  const u32 padded_depth = (arguments.depth + HALF_RUN - 1) / HALF_RUN * HALF_RUN;
+  const u32 first = (warp * K_LANES + lane_index() % K_LANES) * FRAGMENT_K;
+  const u32 round_k = blocks * warp_count() * K_LANES * FRAGMENT_K;
+  const u32 padded_k = (arguments.k + SPLIT_RUN - 1) / SPLIT_RUN * SPLIT_RUN;
   const Strides& strides = operand.strides;
-  source += operand.batch.offset(matrix, strides) + line * strides.line;
-  f16* halves = reinterpret_cast<f16*>(scratch + operand.halves_offset) + place * 2 * padded_depth;
-  LineScale* scales = reinterpret_cast<LineScale*>(scratch + operand.scales_offset) + place;
-  const u32 own_line = lane_index() % PATCH_LINES;
-  const bool describes = warp == 0 && own_line < lines_left;
-  const float depth = u32(arguments.depth);
+  source += batch_offset(matrix, operand.batch, strides.batch) + mn * strides.row;
+  f16* parts = reinterpret_cast<f16*>(scratch + operand.parts_offset) + first_row * 2 * padded_k;
+  RowScale* scales = reinterpret_cast<RowScale*>(scratch + operand.scales_offset) + first_row;
+  const u32 own_row = lane_index() % FRAGMENT_MN;
+  const bool writes_scale = warp == 0 && own_row < mn_left;
+  const float k_size = u32(arguments.k);
 
-  // The rounds go backwards, so that the first one's patch stays.
-  await_previous_kernel();
-  Patch<LENGTH> patch;
-  Survey surveys[PATCH_LINES] = {};
+  // The rounds go backwards, so that the first one's fragment stays in registers.
+  pdl_wait();
+  Fragment<FRAGMENT_K> fragment;
+  RowStats row_stats[FRAGMENT_MN] = {};
 #pragma unroll 1
   for (u32 round = rounds; round-- > 0;) {
-    const i64 k = first + round * round_depth;
-    patch.template read<RUNS>(source + k * strides.step, strides, lines_left, arguments.depth - k);
+    const i64 k = first + round * round_k;
+    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, arguments.k - k);
 #pragma unroll
-    for (int i = 0; i < PATCH_LINES; ++i) surveys[i].add(patch.values[i], reciprocal(depth));
+    for (int i = 0; i < FRAGMENT_MN; ++i) row_stats[i].add(fragment.values[i], rcp_approx(k_size));
   }
-  if (describes) scales[own_line].loss = 0;
-  const Survey survey = pooled(surveys, blocks);
-  release_next_kernel();
+  if (writes_scale) scales[own_row].underflow = 0;
+  const RowStats stats = cluster_reduce(row_stats, blocks);
+  pdl_launch_dependents();
 
-  __shared__ Pack<float, PATCH_LINES> factors[STRIP / PATCH_LINES];
-  auto& shared_factors = factors[lane_index() / PATCH_LINES];
+  __shared__ Pack<float, FRAGMENT_MN> factors[STRIP / FRAGMENT_MN];
+  auto& shared_factors = factors[lane_index() / FRAGMENT_MN];
   if (warp_index() == 0) {
-    shared_factors.words[own_line] = __float_as_uint(power_of_two(-2 * root_exponent(survey)));
+    shared_factors.words[own_row] = __float_as_uint(power_of_two(-2 * root_exponent(stats)));
   }
   __syncthreads();
   const auto scale = shared_factors;
-  if (describes) describe(scales[own_line], survey, depth);
+  if (writes_scale) fill_row_scale(scales[own_row], stats, k_size);
 
 #pragma unroll 1
-  for (u32 k = first; k < padded_depth;) {
-    f16* target = halves + k / HALF_RUN * HALF_RUN + k;
+  for (u32 k = first; k < padded_k;) {
+    f16* target = parts + k / SPLIT_RUN * SPLIT_RUN + k;
 #pragma unroll
-    for (int i = 0; i < PATCH_LINES; ++i) {
-      if (i >= lines_left) break;
-      const u32 loss = store_halves(target + i64(2 * i) * padded_depth, patch.values[i], scale[i]);
-      if (loss) atomicAdd(&scales[i].loss, loss);
+    for (int i = 0; i < FRAGMENT_MN; ++i) {
+      if (i >= mn_left) break;
+      const u32 underflow =
+          store_split(target + i64(2 * i) * padded_k, fragment.values[i], scale[i]);
+      if (underflow) atomicAdd(&scales[i].underflow, underflow);
     }
-    if (!REREADS || (k += round_depth) >= padded_depth) break;
-    patch.template read<RUNS>(source + k * strides.step, strides, lines_left, arguments.depth - k);
+    if (!REREADS || (k += round_k) >= padded_k) break;
+    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, arguments.k - k);
   }
   cluster_wait();
 }
 
-}  // namespace matmul
-
-extern "C" __global__ void __launch_bounds__(config::REREADS ? 512 : 1024)
-    matmul_split(matmul::Tensors tensors, const __grid_constant__ matmul::Arguments arguments) {
-  using namespace matmul;
+extern "C" __global__ void __launch_bounds__(REREADS ? 512 : 1024)
+    matmul_split(Tensors tensors, const __grid_constant__ Arguments arguments) {
   const u32 strip = blockIdx.x / u32(arguments.cluster), strips_of_a = arguments.strips_of_a;
   if (strip < strips_of_a) {
-    split_strip<A_RUNS>(tensors.a, tensors.scratch, arguments.a, strip, arguments);
+    split_strip<A_LAYOUT>(tensors.a, tensors.scratch, arguments.a, strip, arguments);
   } else {
-    split_strip<B_RUNS>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments);
+    split_strip<B_LAYOUT>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments);
   }
   if (blockIdx.x == 0 && warp_index() == 0) {
-    Verdict& verdict = *reinterpret_cast<Verdict*>(tensors.scratch + arguments.verdict_offset);
-    verdict.largest_of_groups[lane_index()] = 0;
-    if (lane_index() == 0) verdict.work = 0;
+    RepairInfo& repair_info =
+        *reinterpret_cast<RepairInfo*>(tensors.scratch + arguments.repair_info_offset);
+    repair_info.group_weights[lane_index()] = 0;
+    if (lane_index() == 0) repair_info.work = 0;
   }
 }

@@ -1,162 +1,159 @@
-// The plain product on the CUDA cores, for any GPU, dtype and strides.
+// The textbook product on the CUDA cores, for any GPU, dtype and strides. Bound by those cores.
 //
-// A block takes 64 x 64 elements and each thread 4 x 4, through shared memory. Sums of CARRY_DEPTH
-// products are carried to the total, so the error does not grow with the depth. The CUDA cores
-// bound it. In float32, a tile's leaders are summed again where their errors might show.
+// A block takes 64 x 64 elements and each thread 4 x 4, through shared memory. Every KAHAN_K
+// products join the result by Kahan's summation, so the error does not grow with K. In float32, a
+// tile's outliers are recomputed in float64 where their errors might show.
 #include "dots.cuh"
-#include "leaders.cuh"
+#include "outliers.cuh"
 
-namespace matmul {
-
-constexpr int TILE = 64, THREADS = 256, DEPTH = 16, CARRY_DEPTH = 8, SIDE = 4;
-constexpr int FETCHED = TILE * DEPTH / THREADS, LINE_LANES = THREADS / TILE;
+constexpr int TILE = 64, THREADS = 256, TILE_K = 16, KAHAN_K = 8, SIDE = 4;
+constexpr int FETCHED = TILE * TILE_K / THREADS, K_THREADS = THREADS / TILE;
 
 struct Tensors {
   const Element *a, *b;
   Element* out;
 };
 
-// Padded, so that the lanes which go down its depth write different banks.
-using Stage = float[DEPTH][TILE + 4];
+using Arguments = Gemm;
 
-// A thread's part in filling a stage. Neighbouring lanes go the way of the smaller stride.
-struct Fetcher {
+// Padded, so that lanes with different k write different banks.
+using Stage = float[TILE_K][TILE + 4];
+
+// A thread's part in filling a stage. Neighbouring lanes go along the smaller stride.
+struct Loader {
   const Element* source;
   i64 step;
-  int line, k;
-  bool has_line;
-  float values[FETCHED], peak = 0, mean = 0;
+  int mn, k;
+  bool has_row;
+  float values[FETCHED], amax = 0, mean = 0;
 
-  __device__ Fetcher(const Element* corner, const Strides& strides, i64 lines_left) {
-    const bool along_lines = strides.step < strides.line;
-    line = along_lines ? threadIdx.x / LINE_LANES : threadIdx.x % TILE;
-    k = along_lines ? threadIdx.x % LINE_LANES : threadIdx.x / TILE;
-    step = strides.step;
-    has_line = line < lines_left;
-    source = corner + line * strides.line + k * step;
+  __device__ Loader(const Element* start, const Strides& strides, i64 mn_left) {
+    const bool is_k_major = strides.column < strides.row;
+    mn = is_k_major ? threadIdx.x / K_THREADS : threadIdx.x % TILE;
+    k = is_k_major ? threadIdx.x % K_THREADS : threadIdx.x / TILE;
+    step = strides.column;
+    has_row = mn < mn_left;
+    source = start + mn * strides.row + k * step;
   }
 
-  __device__ void fetch(i64 depth_left) {
+  __device__ void fetch(i64 k_left) {
 #pragma unroll
     for (int i = 0; i < FETCHED; ++i) {
-      const int below = i * (DEPTH / FETCHED);
-      values[i] = has_line && k + below < depth_left ? load<1>(source + below * step)[0] : 0;
+      const int below = i * (TILE_K / FETCHED);
+      values[i] = has_row && k + below < k_left ? ld_global<1>(source + below * step)[0] : 0;
     }
-    source += DEPTH * step;
+    source += TILE_K * step;
   }
 
-  // `weight` is one over the depth.
-  __device__ void put(Stage& stage, float weight) {
+  // Also gathers the row's statistics.
+  __device__ void put(Stage& stage, float inverse_k) {
 #pragma unroll
     for (int i = 0; i < FETCHED; ++i) {
-      stage[k + i * (DEPTH / FETCHED)][line] = values[i];
-      peak = fmaxf(peak, fabsf(values[i])), mean = fmaf(fabsf(values[i]), weight, mean);
+      stage[k + i * (TILE_K / FETCHED)][mn] = values[i];
+      amax = fmaxf(amax, fabsf(values[i])), mean = fmaf(fabsf(values[i]), inverse_k, mean);
     }
   }
 
-  // The whole block calls it. It leaves the size of each line in the stage's first row.
-  __device__ void put_sizes(Stage& stage, float depth) {
-    stage[k][line] = peak, stage[LINE_LANES + k][line] = mean;
+  // The whole block calls this. It leaves the weight of each operand row in `stage[0]`.
+  __device__ void put_weights(Stage& stage, float k_size) {
+    stage[k][mn] = amax, stage[K_THREADS + k][mn] = mean;
     __syncthreads();
     if (k == 0) {
 #pragma unroll
-      for (int other = 1; other < LINE_LANES; ++other) {
-        peak = fmaxf(peak, stage[other][line]), mean += stage[LINE_LANES + other][line];
+      for (int other = 1; other < K_THREADS; ++other) {
+        amax = fmaxf(amax, stage[other][mn]), mean += stage[K_THREADS + other][mn];
       }
-      stage[0][line] = line_size(peak, mean, depth);
+      stage[0][mn] = row_weight(amax, mean, k_size);
     }
     __syncthreads();
   }
 };
 
-struct Sums {
-  float total[SIDE][SIDE] = {}, part[SIDE][SIDE] = {};
+struct Accumulators {
+  float result[SIDE][SIDE] = {}, part[SIDE][SIDE] = {};
 
   __device__ void add(const Stage& a, const Stage& b, int row, int column) {
 #pragma unroll
-    for (int k = 0; k < DEPTH; ++k) {
+    for (int k = 0; k < TILE_K; ++k) {
       const auto of_a = *reinterpret_cast<const Pack<float, SIDE>*>(&a[k][row]);
       const auto of_b = *reinterpret_cast<const Pack<float, SIDE>*>(&b[k][column]);
 #pragma unroll
       for (int n = 0; n < SIDE * SIDE; ++n) {
-        float &whole = total[n / SIDE][n % SIDE], &sum = part[n / SIDE][n % SIDE];
+        float &running = result[n / SIDE][n % SIDE], &sum = part[n / SIDE][n % SIDE];
         sum = fmaf(of_a[n / SIDE], of_b[n % SIDE], sum);
-        if (k % CARRY_DEPTH == CARRY_DEPTH - 1) {
-          carry(whole, sum);
-          if (!isfinite(whole)) sum = 0;  // or else an infinity would turn into NaN
+        if (k % KAHAN_K == KAHAN_K - 1) {
+          kahan_add(running, sum);
+          if (!isfinite(running)) sum = 0;  // or else an infinity would turn into NaN
         }
       }
     }
   }
 };
 
-// A bit for each of a thread's leaders. Random scales give every tile hundreds, so those are left
-// out whose typical value is under half of the warp's largest: their errors cannot show.
-__device__ inline u32 leaders(const Sums& sums, const float* rows, const float* columns, int row,
-                              int column, float depth) {
-  float largest = 0;
+// A bit for each of a thread's outliers. Randomly scaled rows give every tile hundreds, so those
+// whose typical value is under half of the warp's largest are left out: their errors cannot show.
+__device__ inline u32 outliers(const Accumulators& sums, const float* rows, const float* columns,
+                               int row, int column, float k_size) {
+  float max_result = 0;
 #pragma unroll
   for (int n = 0; n < SIDE * SIDE; ++n) {
-    const float magnitude = fabsf(sums.total[n / SIDE][n % SIDE]);
-    if (magnitude <= FLOAT_MAX) largest = fmaxf(largest, magnitude);
+    const float magnitude = fabsf(sums.result[n / SIDE][n % SIDE]);
+    if (magnitude <= FLOAT_MAX) max_result = fmaxf(max_result, magnitude);
   }
-  const auto of_lane = [](const float* sizes) {
-    return fmaxf(sizes[lane_index()], sizes[WARP + lane_index()]);
+  const auto of_lane = [](const float* weights) {
+    return fmaxf(weights[lane_index()], weights[WARP + lane_index()]);
   };
-  const float lead = lead_over(largest_of_group(of_lane(rows), of_lane(columns)));
-  const float showing = rough_root(warp_max(largest)) * rough_root(rough_root(depth) / 2);
+  const float threshold = outlier_threshold(group_weight(of_lane(rows), of_lane(columns)));
+  const float visible = sqrt_approx(warp_max(max_result)) * sqrt_approx(sqrt_approx(k_size) / 2);
   u32 bits = 0;
 #pragma unroll
   for (int n = 0; n < SIDE * SIDE; ++n) {
-    bits |= (rows[row + n / SIDE] * columns[column + n % SIDE] > fmaxf(lead, showing)) << n;
+    bits |= (rows[row + n / SIDE] * columns[column + n % SIDE] > fmaxf(threshold, visible)) << n;
   }
   return bits;
 }
 
-}  // namespace matmul
-
-extern "C" __global__ void __launch_bounds__(matmul::THREADS)
-    matmul_tiled(matmul::Tensors tensors, const __grid_constant__ matmul::Product product) {
-  using namespace matmul;
+extern "C" __global__ void __launch_bounds__(THREADS)
+    matmul_tiled(Tensors tensors, const __grid_constant__ Gemm gemm) {
   __shared__ alignas(16) Stage a_stage, b_stage;
-  const u32 rows = (product.rows + TILE - 1) / TILE, columns = (product.columns + TILE - 1) / TILE;
+  const u32 rows = (gemm.m + TILE - 1) / TILE, columns = (gemm.n + TILE - 1) / TILE;
   const u32 matrix = blockIdx.x / columns / rows;
-  const i64 top = i64(blockIdx.x / columns % rows) * TILE, left = i64(blockIdx.x % columns) * TILE;
-  const auto corner = [&](const Strides& strides, i64 line) {
-    return product.batch.offset(matrix, strides) + line * strides.line;
+  const i64 m0 = i64(blockIdx.x / columns % rows) * TILE, n0 = i64(blockIdx.x % columns) * TILE;
+  const auto start = [&](const Strides& strides, i64 mn) {
+    return gemm.offset(matrix, strides) + mn * strides.row;
   };
-  Fetcher a(tensors.a + corner(product.a, top), product.a, product.rows - top);
-  Fetcher b(tensors.b + corner(product.b, left), product.b, product.columns - left);
+  Loader a(tensors.a + start(gemm.a, m0), gemm.a, gemm.m - m0);
+  Loader b(tensors.b + start(gemm.b, n0), gemm.b, gemm.n - n0);
   const int row = threadIdx.x / (TILE / SIDE) * SIDE, column = threadIdx.x % (TILE / SIDE) * SIDE;
-  const float depth = product.depth, weight = reciprocal(depth);
+  const float k_size = gemm.k, inverse_k = rcp_approx(k_size);
 
-  Sums sums;
-  a.fetch(product.depth), b.fetch(product.depth);
-  for (i64 depth_left = product.depth; depth_left > 0; depth_left -= DEPTH) {
-    a.put(a_stage, weight), b.put(b_stage, weight);
+  Accumulators sums;
+  a.fetch(gemm.k), b.fetch(gemm.k);
+  for (i64 k_left = gemm.k; k_left > 0; k_left -= TILE_K) {
+    a.put(a_stage, inverse_k), b.put(b_stage, inverse_k);
     __syncthreads();
-    a.fetch(depth_left - DEPTH), b.fetch(depth_left - DEPTH);
+    a.fetch(k_left - TILE_K), b.fetch(k_left - TILE_K);
     sums.add(a_stage, b_stage, row, column);
     __syncthreads();
   }
 
-  Element* out = tensors.out + corner(product.out, top + row) + (left + column) * product.out.step;
+  Element* out = tensors.out + start(gemm.out, m0 + row) + (n0 + column) * gemm.out.column;
 #pragma unroll
   for (int n = 0; n < SIDE * SIDE; ++n) {
     const int i = n / SIDE, j = n % SIDE;
-    if (top + row + i < product.rows && left + column + j < product.columns) {
-      store_one(out + i * product.out.line + j * product.out.step, sums.total[i][j]);
+    if (m0 + row + i < gemm.m && n0 + column + j < gemm.n) {
+      store_one(out + i * gemm.out.row + j * gemm.out.column, sums.result[i][j]);
     }
   }
 
   if constexpr (is_same<Element, float>) {
-    a.put_sizes(a_stage, depth), b.put_sizes(b_stage, depth);
-    each_bit(leaders(sums, *a_stage, *b_stage, row, column, depth), [&](u32 lane, u32 n) {
-      const int i = __shfl_sync(ALL_LANES, row, lane) + n / SIDE;
-      const int j = __shfl_sync(ALL_LANES, column, lane) + n % SIDE;
-      const float sum = dot<4>(tensors.a + corner(product.a, top + i),
-                               tensors.b + corner(product.b, left + j), product);
-      Element* target = out + n / SIDE * product.out.line + n % SIDE * product.out.step;
+    a.put_weights(a_stage, k_size), b.put_weights(b_stage, k_size);
+    for_each_bit(outliers(sums, *a_stage, *b_stage, row, column, k_size), [&](u32 lane, u32 n) {
+      const int i = __shfl_sync(FULL_MASK, row, lane) + n / SIDE;
+      const int j = __shfl_sync(FULL_MASK, column, lane) + n % SIDE;
+      const float sum =
+          dot<4>(tensors.a + start(gemm.a, m0 + i), tensors.b + start(gemm.b, n0 + j), gemm);
+      Element* target = out + n / SIDE * gemm.out.row + n % SIDE * gemm.out.column;
       if (lane_index() == lane) store_one(target, sum);
     });
   }

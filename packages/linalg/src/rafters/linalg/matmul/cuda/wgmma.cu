@@ -1,20 +1,19 @@
-// The product on Hopper's tensor cores: of float16, bfloat16, TF32, or split float32.
+// The product on Hopper's tensor cores: of float16, bfloat16, TF32, or split float32 (scaling.cuh).
 //
-// A block stays on its SM and takes tile after tile. One thread copies 128 bytes of each line per
-// stage into a ring, and CONSUMERS warpgroups multiply 64 rows each. The blocks of a cluster take
-// tiles below one another, and each fetches its share of B for all. The tensor cores bound it, and
-// in long runs the power that they draw.
-#include "results.cuh"
+// Blocks are persistent and warp-specialized. One producer thread fills a pipeline by TMA, with 128
+// bytes of K per stage, and CONSUMERS warpgroups multiply 64 rows each. A cluster's blocks take
+// tiles below one another, and each multicasts its part of B. Bound by the tensor cores, and in
+// long runs by the power that they draw.
+#include "epilogue.cuh"
 
-namespace matmul {
+constexpr int TILE_M = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS;
+constexpr int A_BYTES = TILE_M * SWIZZLE_BYTES, STAGE_BYTES = A_BYTES + TILE_N * SWIZZLE_BYTES;
+constexpr int TILE_K = SWIZZLE_BYTES / sizeof(Element);
 
-constexpr int ROWS = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS;
-constexpr int A_BYTES = ROWS * BOX_ROW_BYTES, STAGE_BYTES = A_BYTES + COLUMNS * BOX_ROW_BYTES;
-constexpr int STAGE_DEPTH = BOX_ROW_BYTES / sizeof(Element);
-
-static_assert(SEGMENT % Sums::ROUND == 0, "a segment is whole rounds");
-static_assert(!SPLIT || COMPENSATED || SLOTS * SLOT_BYTES >= Sum::SIZE * WARP * sizeof(float),
-              "the slots hold the third sum");
+static_assert(SEGMENT % Accumulators::UNROLL == 0, "a segment is whole unrolled iterations");
+static_assert(!SPLIT || COMPENSATED ||
+                  STORE_STAGES * STORE_BYTES >= Acc::SIZE * WARP * sizeof(float),
+              "the store buffers hold the third sum");
 
 struct Tensors {
   const void *a, *b;  // read through their maps
@@ -22,77 +21,84 @@ struct Tensors {
   char* scratch;
 };
 
-// For a tensor with a map, the batch strides count steps along the map's third axis.
+// For a tensor with a map, the batch strides are in units of the map's third coordinate.
 struct Arguments {
-  Product product;
-  i64 tasks, cluster_rows, tile_columns, band;
-  Places places;
+  Gemm gemm;
+  i64 cluster_tiles, cluster_rows, tile_columns, group_m;
+  ScratchLayout layout;
 };
 
-struct alignas(BOX_ALIGNMENT) Shared {
+struct alignas(SWIZZLE_ALIGNMENT) SharedStorage {
   char stages[STAGES][STAGE_BYTES];
-  char slots[CONSUMER_WARPS][SLOTS * SLOT_BYTES];
-  Ring<STAGES, CLUSTER> ring;
+  char buffers[CONSUMER_WARPS][STORE_STAGES * STORE_BYTES];
+  Pipeline<STAGES, CLUSTER> pipeline;
 };
 
-using Place = Ring<STAGES, CLUSTER>::Place;
+using State = PipelineState<STAGES>;
 
-// A task is a cluster's tiles. Tasks go down a band of rows before they go right, so that those
-// which run together find their operands in L2.
-__device__ inline Corner tile_of(u32 task, const Arguments& arguments) {
-  const u32 rows = arguments.cluster_rows, columns = arguments.tile_columns, band = arguments.band;
-  const u32 matrix = task / (rows * columns), in_matrix = task % (rows * columns);
-  const u32 top = in_matrix / (band * columns) * band, height = min(band, rows - top);
-  const u32 in_band = in_matrix - top * columns;
-  const u32 row = (top + in_band % height) * CLUSTER + blockIdx.x % CLUSTER;
-  return {matrix, row * ROWS, in_band / height * COLUMNS};
+// Rasterization: tiles go down `group_m` rows before they go right, so that those which run
+// together find their operands in L2.
+__device__ inline TileCoord tile_of(u32 cluster_tile, const Arguments& arguments) {
+  const u32 rows = arguments.cluster_rows, columns = arguments.tile_columns;
+  const u32 group_m = arguments.group_m;
+  const u32 matrix = cluster_tile / (rows * columns), in_matrix = cluster_tile % (rows * columns);
+  const u32 first_row = in_matrix / (group_m * columns) * group_m;
+  const u32 height = min(group_m, rows - first_row);
+  const u32 in_group = in_matrix - first_row * columns;
+  const u32 row = (first_row + in_group % height) * CLUSTER + blockIdx.x % CLUSTER;
+  return {matrix, row * TILE_M, in_group / height * TILE_N};
 }
 
-// Whole rounds. Past the depth, the copy engine gives zeros.
-__device__ inline u32 stages_of(const Product& product) {
-  constexpr u32 ROUND_DEPTH = Sums::ROUND * STAGE_DEPTH;
-  return (u32(product.depth) + ROUND_DEPTH - 1) / ROUND_DEPTH * Sums::ROUND;
+// Rounded up to the unrolled loop. Beyond K, TMA reads zeros.
+__device__ inline u32 stages_of(const Gemm& gemm) {
+  constexpr u32 UNROLLED_K = Accumulators::UNROLL * TILE_K;
+  return (u32(gemm.k) + UNROLLED_K - 1) / UNROLLED_K * Accumulators::UNROLL;
 }
 
-template <bool TRANSPOSED, int LINES, int BLOCKS>
-__device__ void fetch(u32 target, const TensorMap& map, int line, int k, int z, Mbarrier* barrier) {
-  if constexpr (TRANSPOSED) {
-    static_assert(LINES % 64 == 0, "a transposed box holds 64 lines");
+template <bool IS_MN_MAJOR, int EXTENT, int BLOCKS>
+__device__ void load_operand(u32 target, const TensorMap& map, int mn, int k, int z,
+                             Mbarrier* barrier) {
+  if constexpr (IS_MN_MAJOR) {
+    static_assert(EXTENT % 64 == 0, "an MN-major box holds 64 rows");
 #pragma unroll
-    for (int i = 0; i < LINES; i += 64) {
-      broadcast_box<BLOCKS>(target + i * BOX_ROW_BYTES, map, line + i, k, z, barrier);
+    for (int i = 0; i < EXTENT; i += 64) {
+      tma_load_multicast<BLOCKS>(target + i * SWIZZLE_BYTES, map, mn + i, k, z, barrier);
     }
   } else {
-    broadcast_box<BLOCKS>(target, map, k, line, z, barrier);
+    tma_load_multicast<BLOCKS>(target, map, k, mn, z, barrier);
   }
 }
 
-__device__ inline void produce(Shared& shared, const Arguments& arguments, const TensorMap& a,
+__device__ inline void produce(SharedStorage& smem, const Arguments& arguments, const TensorMap& a,
                                const TensorMap& b) {
-  constexpr int SHARE = COLUMNS / CLUSTER;
-  const Product& product = arguments.product;
-  const u32 first_column = blockIdx.x % CLUSTER * SHARE, stages = stages_of(product);
-  Place place;
-  for (u32 task = blockIdx.x / CLUSTER; task < u32(arguments.tasks); task += gridDim.x / CLUSTER) {
-    const Corner tile = tile_of(task, arguments);
-    const int a_z = product.batch.offset(tile.matrix, product.a);
-    const int b_z = product.batch.offset(tile.matrix, product.b);
-    await_previous_kernel();
+  constexpr int N_PER_BLOCK = TILE_N / CLUSTER;
+  const Gemm& gemm = arguments.gemm;
+  const u32 first_column = blockIdx.x % CLUSTER * N_PER_BLOCK, stages = stages_of(gemm);
+  State state;
+  for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
+       cluster_tile += gridDim.x / CLUSTER) {
+    const TileCoord tile = tile_of(cluster_tile, arguments);
+    const int a_z = gemm.offset(tile.matrix, gemm.a);
+    const int b_z = gemm.offset(tile.matrix, gemm.b);
+    pdl_wait();
 #pragma unroll 1
-    for (u32 k = 0; k < stages * STAGE_DEPTH; k += STAGE_DEPTH, place.advance()) {
-      Mbarrier* barrier = shared.ring.claim(place, STAGE_BYTES);
-      const u32 stage = shared_address(shared.stages[place.stage]);
-      fetch<A_TRANSPOSED, ROWS, 1>(stage, a, tile.row, k, a_z, barrier);
-      fetch<B_TRANSPOSED, SHARE, CLUSTER>(stage + A_BYTES + first_column * BOX_ROW_BYTES, b,
-                                          tile.column + first_column, k, b_z, barrier);
+    for (u32 k = 0; k < stages * TILE_K; k += TILE_K, state.advance()) {
+      Mbarrier* barrier = smem.pipeline.producer_acquire(state, STAGE_BYTES);
+      const u32 stage = shared_address(smem.stages[state.stage]);
+      load_operand<A_MN_MAJOR, TILE_M, 1>(stage, a, tile.row, k, a_z, barrier);
+      load_operand<B_MN_MAJOR, N_PER_BLOCK, CLUSTER>(stage + A_BYTES + first_column * SWIZZLE_BYTES,
+                                                     b, tile.column + first_column, k, b_z,
+                                                     barrier);
     }
   }
-  release_next_kernel();
+  pdl_launch_dependents();
 }
 
-__device__ inline void sum_tile(Sums& sums, Shared& shared, Place& place, u32 stages, u32 warp) {
-  const A a(shared_address(shared.stages) + warp / 4 * 64 * BOX_ROW_BYTES);
-  const B b(shared_address(shared.stages) + A_BYTES);
+// A stage is released one iteration late, when its `wgmma`s are known to be done.
+__device__ inline void mainloop(Accumulators& acc, SharedStorage& smem, State& state, u32 stages,
+                                u32 warp) {
+  const A a(shared_address(smem.stages) + warp / 4 * 64 * SWIZZLE_BYTES);
+  const B b(shared_address(smem.stages) + A_BYTES);
   u32 left = stages;
   do {
     const u32 segment = SEGMENT > 0 ? min(left, u32(SEGMENT)) : left;
@@ -100,107 +106,105 @@ __device__ inline void sum_tile(Sums& sums, Shared& shared, Place& place, u32 st
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int in_round = 0; in_round < Sums::ROUND; ++in_round, ++i) {
-        const u32 bytes = place.stage * STAGE_BYTES;
-        const bool continues = in_round > 0 || i > 0;
-        shared.ring.await(place);
-        sums.add(a.plus_bytes(bytes), b.plus_bytes(bytes), continues, in_round);
-        if (continues) shared.ring.leave(previous);
-        previous = place.stage;
-        place.advance();
+      for (int unrolled = 0; unrolled < Accumulators::UNROLL; ++unrolled, ++i) {
+        const u32 bytes = state.stage * STAGE_BYTES;
+        const bool accumulate = unrolled > 0 || i > 0;
+        smem.pipeline.consumer_wait(state);
+        acc.mma_stage(a.plus_bytes(bytes), b.plus_bytes(bytes), accumulate, unrolled);
+        if (accumulate) smem.pipeline.consumer_release(previous);
+        previous = state.stage;
+        state.advance();
       }
     } while (i < segment);
-    await_steps<0>();
-    shared.ring.leave(previous);
-    sums.settle({left == stages, left == segment, shared_address(shared.slots[warp])});
+    wgmma_wait<0>();
+    smem.pipeline.consumer_release(previous);
+    acc.end_segment({left == stages, left == segment, shared_address(smem.buffers[warp])});
     left -= segment;
   } while (left > 0);
 }
 
-__device__ inline void consume(Shared& shared, const Tensors& tensors, const Arguments& arguments,
-                               const TensorMap& out, u32 warp) {
-  const Product& product = arguments.product;
-  Place place;
-  await_previous_kernel();
-  for (u32 task = blockIdx.x / CLUSTER; task < u32(arguments.tasks); task += gridDim.x / CLUSTER) {
-    Corner corner = tile_of(task, arguments);
-    corner.row += warp * WARP_ROWS;
-    Sums sums;
-    sum_tile(sums, shared, place, stages_of(product), warp);
+__device__ inline void consume(SharedStorage& smem, const Tensors& tensors,
+                               const Arguments& arguments, const TensorMap& out, u32 warp) {
+  const Gemm& gemm = arguments.gemm;
+  State state;
+  pdl_wait();
+  for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
+       cluster_tile += gridDim.x / CLUSTER) {
+    TileCoord coord = tile_of(cluster_tile, arguments);
+    coord.row += warp * WARP_ROWS;
+    Accumulators acc;
+    mainloop(acc, smem, state, stages_of(gemm), warp);
 
     if constexpr (SPLIT) {
-      const Places& places = arguments.places;
-      const LineScale* rows = places.rows.of(tensors.scratch, product, corner.matrix);
-      const LineScale* columns = places.columns.of(tensors.scratch, product, corner.matrix);
-      if (!unscale_if_sure(sums.total, corner, product, rows, columns)) {
-        const u32 work = unscale(sums.total, corner, product, rows, columns);
-        if (work && lane_index() == 0) atomicAdd(&places.verdict(tensors.scratch).work, work);
+      const ScratchLayout& layout = arguments.layout;
+      const RowScale* rows = layout.rows.of(tensors.scratch, gemm, coord.matrix);
+      const RowScale* columns = layout.columns.of(tensors.scratch, gemm, coord.matrix);
+      if (!unscale_if_safe(acc.result, coord, gemm, rows, columns)) {
+        const u32 work = unscale(acc.result, coord, gemm, rows, columns);
+        if (work && lane_index() == 0) atomicAdd(&layout.repair_info(tensors.scratch).work, work);
       }
     }
-    const i64 matrix = product.batch.offset(corner.matrix, product.out);
-    const u32 slots = shared_address(shared.slots[warp]);
-    if constexpr (STORES_BOXES) {
-      store_boxes(sums.total, corner, out, matrix, slots);
+    const i64 matrix = gemm.offset(coord.matrix, gemm.out);
+    const u32 buffers = shared_address(smem.buffers[warp]);
+    if constexpr (TMA_STORE) {
+      store_by_tma(acc.result, coord, out, matrix, buffers);
     } else {
-      store_elements(sums.total, corner, product, tensors.out + matrix, slots);
+      store_strided(acc.result, coord, gemm, tensors.out + matrix, buffers);
     }
   }
-  if (STORES_BOXES && lane_index() == 0) await_stored_boxes<0>();
+  if (TMA_STORE && lane_index() == 0) tma_store_wait<0>();
 }
 
-// An otherwise idle warp measures the crowd of leaders.cuh. The groups turn from tile to tile, so
-// that lines which are large at regular intervals still reach them all.
-__device__ inline void measure_crowd(char* scratch, const Arguments& arguments) {
-  const Product& product = arguments.product;
-  const Places& places = arguments.places;
-  float largest = 0;
-  await_previous_kernel();
-  for (u32 task = blockIdx.x / CLUSTER; task < u32(arguments.tasks); task += gridDim.x / CLUSTER) {
-    const Corner tile = tile_of(task, arguments);
-    const u32 turn = tile.matrix + tile.row / ROWS + tile.column / COLUMNS;
-    const u32 turned = (lane_index() + turn) % WARP;
-    const auto size = [&](const Places::Scales& scales, u32 first, u32 count, u32 end) {
-      const LineScale* lines = scales.of(scratch, product, tile.matrix);
-      float size = 0;
+// An otherwise idle warp finds the groups' weights of outliers.cuh. The groups rotate from tile to
+// tile, so that heavy rows at regular intervals still reach them all.
+__device__ inline void reduce_group_weights(char* scratch, const Arguments& arguments) {
+  const Gemm& gemm = arguments.gemm;
+  const ScratchLayout& layout = arguments.layout;
+  float max_weight = 0;
+  pdl_wait();
+  for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
+       cluster_tile += gridDim.x / CLUSTER) {
+    const TileCoord tile = tile_of(cluster_tile, arguments);
+    const u32 rotation = tile.matrix + tile.row / TILE_M + tile.column / TILE_N;
+    const u32 lane = (lane_index() + rotation) % WARP;
+    const auto weight = [&](const ScratchLayout::Scales& scales, u32 first, u32 count, u32 end) {
+      const RowScale* row_scales = scales.of(scratch, gemm, tile.matrix);
+      float weight = 0;
 #pragma unroll
       for (u32 i = 0; i < count; i += WARP) {
-        if (first + turned + i < end) size = fmaxf(size, lines[first + turned + i].size);
+        if (first + lane + i < end) weight = fmaxf(weight, row_scales[first + lane + i].weight);
       }
-      return size;
+      return weight;
     };
-    const float row = size(places.rows, tile.row, ROWS, product.rows);
-    const float column = size(places.columns, tile.column, COLUMNS, product.columns);
-    largest = fmaxf(largest, largest_of_group(row, column));
+    const float row = weight(layout.rows, tile.row, TILE_M, gemm.m);
+    const float column = weight(layout.columns, tile.column, TILE_N, gemm.n);
+    max_weight = fmaxf(max_weight, group_weight(row, column));
   }
-  atomicMax(places.verdict(scratch).largest_of_groups + lane_index(), __float_as_uint(largest));
+  atomicMax(layout.repair_info(scratch).group_weights + lane_index(), __float_as_uint(max_weight));
 }
 
-}  // namespace matmul
-
-extern "C" __global__ void __launch_bounds__((config::CONSUMERS + 1) * rafters::WARPGROUP, 1)
-    matmul_wgmma(matmul::Tensors tensors, const __grid_constant__ matmul::Arguments arguments,
-                 const __grid_constant__ rafters::TensorMap a,
-                 const __grid_constant__ rafters::TensorMap b,
-                 const __grid_constant__ rafters::TensorMap out) {
-  using namespace matmul;
-  extern __shared__ Shared memory[];
-  Shared& shared = memory[0];
-  const u32 warp = uniform(warp_index());
+extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
+    matmul_wgmma(Tensors tensors, const __grid_constant__ Arguments arguments,
+                 const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+                 const __grid_constant__ TensorMap out) {
+  extern __shared__ SharedStorage memory[];
+  SharedStorage& smem = memory[0];
+  const u32 warp = warp_uniform(warp_index());
   const bool produces = threadIdx.x == CONSUMER_WARPS * WARP;
-  if (threadIdx.x == 0) shared.ring.init(CONSUMER_WARPS);
-  if (produces) prefetch(a), prefetch(b), prefetch(out);
+  if (threadIdx.x == 0) smem.pipeline.init(CONSUMER_WARPS);
+  if (produces) prefetch_tensormap(a), prefetch_tensormap(b), prefetch_tensormap(out);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
 
   if (warp >= CONSUMER_WARPS) {
-    if constexpr (CONSUMERS > 1) shrink_registers<40>();
-    if (produces) produce(shared, arguments, a, b);
-    if (SPLIT && warp == CONSUMER_WARPS + 1) measure_crowd(tensors.scratch, arguments);
+    if constexpr (CONSUMERS > 1) setmaxnreg_dec<40>();
+    if (produces) produce(smem, arguments, a, b);
+    if (SPLIT && warp == CONSUMER_WARPS + 1) reduce_group_weights(tensors.scratch, arguments);
     __syncwarp();
   } else {
-    if constexpr (CONSUMERS > 1) grow_registers<232>();
-    consume(shared, tensors, arguments, out, warp);
+    if constexpr (CONSUMERS > 1) setmaxnreg_inc<232>();
+    consume(smem, tensors, arguments, out, warp);
   }
-  // No block leaves while another may still arrive on its barriers.
+  // No block may exit while another can still arrive on its barriers.
   if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
 }

@@ -1,6 +1,6 @@
-"""Kernels that copy a float32 operand into the form that the tensor cores take. Memory bounds them.
+"""Kernels that copy a float32 operand into the form that the tensor cores take. Bound by memory.
 
-The copy's lines are contiguous, and padded with zeros to `padded` values.
+The copy is K-major, and its rows are padded with zeros to `padded` values.
 """
 
 import triton
@@ -9,36 +9,36 @@ import triton.language as tl
 from rafters.core.triton_dot import nearest_tf32
 from rafters.linalg.matmul.triton.matrices import addresses
 from rafters.linalg.matmul.triton.scales import (
-    FAINT,
     FIELDS,
     GROUPS,
-    LEAST,
-    LOSS,
-    LOSS_UNIT,
     LOW_SCALE,
-    MOST,
+    LOWER,
     ROOT,
-    SIZE,
-    dwarfed_sums,
-    line_size,
+    TINY,
+    UNDERFLOW,
+    UNDERFLOW_UNIT,
+    UPPER,
+    WEIGHT,
+    risky_range,
+    row_weight,
 )
 
 
 @triton.jit
 def matmul_round(
-    source: tl.tensor, target: tl.tensor, count: tl.tensor, depth: tl.tensor, padded: tl.tensor,
-    batch: tl.tuple, strides: tl.tuple, LINES: tl.constexpr, DEPTH: tl.constexpr,
+    source: tl.tensor, target: tl.tensor, count: tl.tensor, k_size: tl.tensor, padded: tl.tensor,
+    batch: tl.tuple, strides: tl.tuple, TILE_MN: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounds to TF32. A program takes one tile of a matrix with `count` lines."""
-    strips, stretches = tl.cdiv(count, LINES), tl.cdiv(padded, DEPTH)
-    strip, k = tl.program_id(0) // stretches, tl.program_id(0) % stretches * DEPTH
-    matrix, lines = strip // strips, (strip % strips * LINES + tl.arange(0, LINES))[:, None]
-    places = (k + tl.arange(0, DEPTH))[None, :]
-    inside = (lines < count) & (places < depth)
-    x = tl.load(addresses(source, matrix, lines, places, batch, strides), inside, 0.0)
+    """Rounds to TF32. A program takes one tile of a matrix with `count` rows."""
+    strips, k_tiles = tl.cdiv(count, TILE_MN), tl.cdiv(padded, TILE_K)
+    strip, k = tl.program_id(0) // k_tiles, tl.program_id(0) % k_tiles * TILE_K
+    matrix, mn = strip // strips, (strip % strips * TILE_MN + tl.arange(0, TILE_MN))[:, None]
+    ks = (k + tl.arange(0, TILE_K))[None, :]
+    inside = (mn < count) & (ks < k_size)
+    x = tl.load(addresses(source, matrix, mn, ks, batch, strides), inside, 0.0)
     rounded = tl.where(x == x, nearest_tf32(x), float("nan"))
-    target += (matrix * count + lines) * padded + places
-    tl.store(target, rounded, (lines < count) & (places < padded))
+    target += (matrix * count + mn) * padded + ks
+    tl.store(target, rounded, (mn < count) & (ks < padded))
 
 
 @triton.jit
@@ -48,53 +48,55 @@ def _power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def matmul_split(
-    source: tl.tensor, halves: tl.tensor, scales: tl.tensor, verdict: tl.tensor, count: tl.tensor,
-    depth: tl.tensor, padded: tl.tensor, batch: tl.tuple, strides: tl.tuple, LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
+    source: tl.tensor, parts: tl.tensor, scales: tl.tensor, repair_info: tl.tensor,
+    count: tl.tensor, k_size: tl.tensor, padded: tl.tensor, batch: tl.tuple, strides: tl.tuple,
+    TILE_MN: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Splits into float16: a line's high halves, then its low ones. A program reads a strip of
-    lines twice. It fills their `scales`, and clears the groups of the `verdict`."""
-    tl.store(verdict + tl.arange(0, GROUPS), 0, tl.program_id(0) == 0)
-    strips = tl.cdiv(count, LINES)
+    """Splits into float16: a row's high parts, then its low parts. A program reads a strip of rows
+    twice. It fills their `scales`, and clears the group weights of `repair_info`."""
+    tl.store(repair_info + tl.arange(0, GROUPS), 0, tl.program_id(0) == 0)
+    strips = tl.cdiv(count, TILE_MN)
     matrix = tl.program_id(0) // strips
-    lines = (tl.program_id(0) % strips * LINES + tl.arange(0, LINES))[:, None]
-    places = tl.arange(0, DEPTH)[None, :]
-    source = addresses(source, matrix, lines, places, batch, strides)
-    halves += (matrix * count + lines) * 2 * padded + places
+    mn = (tl.program_id(0) % strips * TILE_MN + tl.arange(0, TILE_MN))[:, None]
+    ks = tl.arange(0, TILE_K)[None, :]
+    source = addresses(source, matrix, mn, ks, batch, strides)
+    parts += (matrix * count + mn) * 2 * padded + ks
 
-    peaks = tl.zeros((LINES, DEPTH), tl.int32)
-    for k in range(0, depth, DEPTH):
-        x = tl.load(source + k * strides[1], (lines < count) & (k + places < depth), 0.0)
-        peaks = tl.maximum(peaks, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    peak = tl.max(peaks, 1, keep_dims=True)
-    exponent = (peak >> 23) - 127
+    amaxes = tl.zeros((TILE_MN, TILE_K), tl.int32)
+    for k in range(0, k_size, TILE_K):
+        x = tl.load(source + k * strides[1], (mn < count) & (k + ks < k_size), 0.0)
+        amaxes = tl.maximum(amaxes, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    amax = tl.max(amaxes, 1, keep_dims=True)
+    exponent = (amax >> 23) - 127
     half = tl.maximum((exponent - 13) >> 1, -63)
 
-    loss = tl.zeros((LINES, DEPTH), tl.float32)
-    totals, signs = tl.zeros_like(loss), tl.zeros_like(loss)
-    for k in range(0, padded, DEPTH):
-        x = tl.load(source + k * strides[1], (lines < count) & (k + places < depth), 0.0)
+    underflow = tl.zeros((TILE_MN, TILE_K), tl.float32)
+    magnitudes, signs = tl.zeros_like(underflow), tl.zeros_like(underflow)
+    for k in range(0, padded, TILE_K):
+        x = tl.load(source + k * strides[1], (mn < count) & (k + ks < k_size), 0.0)
         scaled = x * _power_of_two(-2 * half)
         high = scaled.to(tl.float16)
         rest = (scaled - high.to(tl.float32)) * LOW_SCALE
         low = rest.to(tl.float16)
-        lost = tl.abs(rest - low.to(tl.float32)) * (1 / LOW_SCALE / LOSS_UNIT)
-        is_faint = (x != 0) & (tl.abs(scaled) < FAINT)
-        loss += tl.where(is_faint, tl.maximum(lost, 0.125), 0.0)  # scaling may underflow
-        totals += tl.abs(scaled)
-        signs += tl.clamp(scaled * (1 / LOSS_UNIT), -1.0, 1.0)
-        inside = (lines < count) & (k + places < padded)
-        tl.store(halves + k, high, inside)
-        tl.store(halves + k + padded, low, inside)
+        lost = tl.abs(rest - low.to(tl.float32)) * (1 / LOW_SCALE / UNDERFLOW_UNIT)
+        is_tiny = (x != 0) & (tl.abs(scaled) < TINY)
+        underflow += tl.where(is_tiny, tl.maximum(lost, 0.125), 0.0)  # scaling may underflow
+        magnitudes += tl.abs(scaled)
+        signs += tl.clamp(scaled * (1 / UNDERFLOW_UNIT), -1.0, 1.0)
+        inside = (mn < count) & (k + ks < padded)
+        tl.store(parts + k, high, inside)
+        tl.store(parts + k + padded, low, inside)
 
-    length, root = tl.cast(depth, tl.float32), _power_of_two(half)
-    peak = peak.to(tl.float32, bitcast=True) * _power_of_two(-2 * half)
-    mean = tl.sum(totals, 1, keep_dims=True) / length
-    least, most = dwarfed_sums(peak, mean, tl.sum(signs, 1, keep_dims=True) / length, length)
-    is_finite, exists = exponent < 128, lines < count
-    scales += (matrix * count + lines) * FIELDS
+    length, root = tl.cast(k_size, tl.float32), _power_of_two(half)
+    amax = amax.to(tl.float32, bitcast=True) * _power_of_two(-2 * half)
+    mean = tl.sum(magnitudes, 1, keep_dims=True) / length
+    lower, upper = risky_range(amax, mean, tl.sum(signs, 1, keep_dims=True) / length, length)
+    is_finite, exists = exponent < 128, mn < count
+    scales += (matrix * count + mn) * FIELDS
     tl.store(scales + ROOT, tl.where(is_finite, root, float("nan")), exists)
-    tl.store(scales + LOSS, tl.sum(loss, 1, keep_dims=True), exists)
-    tl.store(scales + LEAST, least, exists)
-    tl.store(scales + MOST, most, exists)
-    tl.store(scales + SIZE, tl.where(is_finite, line_size(peak, mean, length) * root, 0.0), exists)
+    tl.store(scales + UNDERFLOW, tl.sum(underflow, 1, keep_dims=True), exists)
+    tl.store(scales + LOWER, lower, exists)
+    tl.store(scales + UPPER, upper, exists)
+    tl.store(
+        scales + WEIGHT, tl.where(is_finite, row_weight(amax, mean, length) * root, 0.0), exists
+    )

@@ -1,0 +1,49 @@
+// Neighborhood attention with a large window: the output and the lse.
+//
+// Blocks are persistent and warp-specialized, as in FlashAttention-3 (Shah and others). A producer
+// warpgroup loads boxes of the caller's tensors by TMA and computes their masks, and two consumer
+// warpgroups multiply. Bound by the tensor cores at head dim 128, and by the softmax at 64.
+#include "consumer.cuh"
+#include "producer.cuh"
+
+constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+constexpr int CONSUMER_REGISTERS = D == 64 ? 216 : 224;
+constexpr int PRODUCER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;
+
+// A tile may have fewer tokens than its box has rows. TMA never writes the rest, so they stay 0.
+template <int BYTES>
+__device__ void clear_spare_rows(char (&boxes)[BOXES][BYTES], int tokens) {
+#pragma unroll 1
+  for (u32 i = tokens * SWIZZLE_BYTES + threadIdx.x * 16; i < BYTES; i += THREADS * 16) {
+    for (char* box : boxes) *reinterpret_cast<uint4*>(box + i) = {};
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_forward(
+    const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments arguments,
+    const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
+    const __grid_constant__ TensorMap v, const __grid_constant__ TensorMap extra_k,
+    const __grid_constant__ TensorMap extra_v) {
+  extern __shared__ __align__(SWIZZLE_ALIGNMENT) char memory[];
+  SharedStorage& smem = *reinterpret_cast<SharedStorage*>(memory);
+  if (threadIdx.x == 0) {
+    prefetch_tensormap(q), prefetch_tensormap(k), prefetch_tensormap(v);
+    smem.q_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
+    smem.kv_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
+  }
+  for (auto& stage : smem.queries) clear_spare_rows(stage, arguments.queries);
+#pragma unroll 1
+  for (auto& stage : smem.stages) clear_spare_rows(stage, arguments.keys);
+  fence_proxy_async();
+  fill_suffix_masks(smem, arguments);
+  __syncthreads();
+  pdl_wait();
+  pdl_launch_dependents();
+  if (warp_uniform(threadIdx.x / WARPGROUP) == 0) {
+    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    Producer{arguments, {q, k, v, extra_k, extra_v}, tensors.tile_counter, smem}.run();
+  } else {
+    setmaxnreg_inc<CONSUMER_REGISTERS>();
+    Consumer{tensors, arguments, smem}.run();
+  }
+}

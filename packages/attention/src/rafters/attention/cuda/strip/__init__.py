@@ -1,0 +1,1 @@
+"""Forward and backward for small windows, with `mma.sync`."""

@@ -1,0 +1,88 @@
+// The gradient of the relative position bias, summed in a fixed order: in each lane's registers,
+// then in a table for each warp, then over a block's warps, and last over a head's blocks.
+#pragma once
+#include "panel.cuh"
+
+// A lane's sums of dS, by bias entry. Its second own token lies one n-tile further on than its
+// first, so both add to the same entries, one n-tile apart.
+struct BiasSums {
+  static constexpr int NOWHERE = 1 << 30;
+
+  float values[Box::N_TILES + 1][2] = {};
+  int entry = NOWHERE;  // as `Panel::entry`
+
+  // Of two warps that split the head dim, only the first has a table.
+  __device__ static int tables() { return warp_count() / D_SPLITS; }
+
+  __device__ static float* table(const Arguments& arguments, int warp) {
+    return reinterpret_cast<float*>(shared_memory + arguments.drpb_start) + warp * Bias::ENTRIES;
+  }
+
+  // By the whole block, before a barrier.
+  __device__ static void clear_tables(const Arguments& arguments) {
+    for (int i = threadIdx.x; i < tables() * Bias::ENTRIES; i += blockDim.x) {
+      table(arguments, 0)[i] = 0;
+    }
+  }
+
+  // Flushes the sums if the coming ones belong to other entries. All lanes' entries move together.
+  __device__ void move_to(int new_entry, const Arguments& arguments) {
+    if (__any_sync(FULL_MASK, entry != new_entry && entry != NOWHERE)) flush(arguments);
+    entry = new_entry;
+  }
+
+  __device__ void add(int n_tile, const float (&gradients)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[n_tile + 1 - i / 2][i % 2] += gradients[i];
+  }
+
+  // Adds the sums to the warp's table, a quad at a time: a quad's nonzero sums share no entry.
+  __device__ void flush(const Arguments& arguments) {
+    if (warp_index() % D_SPLITS) return;
+    float* sums = table(arguments, warp_index() / D_SPLITS);
+#pragma unroll 1
+    for (int quad = 0; quad < 8; ++quad) {
+#pragma unroll
+      for (int n = 0; n <= Box::N_TILES; ++n) {
+#pragma unroll
+        for (int c = 0; c < 2; ++c) {
+          const u32 i = entry + (n - 1) * Bias::N_TILE_STEP + c * 4;
+          const float value = values[n][c];
+          if (quad_index() == quad && value != 0 && i < Bias::ENTRIES) sums[i] += value;
+        }
+      }
+      __syncwarp();
+    }
+#pragma unroll
+    for (auto& columns : values) columns[0] = columns[1] = 0;
+  }
+
+  // By the whole block, after each warp's last flush.
+  __device__ static void write_part(const Tensors& tensors, const Arguments& arguments) {
+    __syncthreads();
+    float* part = reinterpret_cast<float*>(tensors.drpb_parts) + u64(blockIdx.x) * Bias::ENTRIES;
+    for (int i = threadIdx.x; i < Bias::ENTRIES; i += blockDim.x) {
+      float sum = 0;
+      for (int warp = 0; warp < tables(); ++warp) sum += table(arguments, warp)[i];
+      part[i] = sum;
+    }
+  }
+};
+
+// By all blocks of a later kernel: a warp for each entry of each head.
+__device__ inline void add_bias_parts(const Tensors& tensors, const Arguments& arguments) {
+  const i64 entries = i64(arguments.heads) * arguments.gqa_group * Bias::ENTRIES;
+  const float* parts = reinterpret_cast<const float*>(tensors.drpb_parts);
+  for (i64 i = i64(blockIdx.x) * warp_count() + warp_index(); i < entries;
+       i += i64(gridDim.x) * warp_count()) {
+    float sum = 0;
+#pragma unroll 4
+    for (int part = lane_index(); part < arguments.drpb_parts; part += WARP) {
+      sum += parts[part * entries + i];
+    }
+    sum = warp_sum(sum);
+    if (lane_index() == 0) {
+      st_global(reinterpret_cast<BiasType*>(tensors.drpb) + i, Pack<BiasType, 1>::from({sum}));
+    }
+  }
+}

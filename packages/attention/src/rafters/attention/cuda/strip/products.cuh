@@ -1,0 +1,253 @@
+// A warp's `mma.sync` products between its 16 own tokens, in registers, and staged tokens.
+//
+// Staged tokens come in n-tiles: 8 neighbours along the columns, the N of one `mma`. Lane 4 g + t
+// holds the scores of own tokens g and g + 8 (r = 0, 1) with tokens t and t + 4 of an n-tile (c =
+// 0, 1), at index 2 r + c. A sum over channels may take them in any order. So each lane reads
+// chunks of 16 adjacent bytes, and own tokens need no exchange between lanes.
+//
+// float32 takes three TF32 products (Ootomo and Yokota). The tensor cores truncate their sums, so
+// they accumulate only 16 terms, and the CUDA cores add those up.
+#pragma once
+#include <rafters/ptx/mma.cuh>
+
+#include "split_d.cuh"
+
+constexpr bool IS_FLOAT = is_same<T, float>;
+using Chunk = Pack<T, 16 / sizeof(T)>;
+constexpr int TOKEN_BYTES = D * sizeof(T);
+constexpr int QUAD_BYTES = 4 * Chunk::BYTES;
+constexpr int SPLIT_BYTES = TOKEN_BYTES / D_SPLITS;  // of one token, in one warp
+constexpr int CHUNKS = SPLIT_BYTES / QUAD_BYTES;     // of one token, in one lane
+
+// A staged token's record: its two tensors (K and V, or Q and dO), then 16 bytes that avoid bank
+// conflicts, and that hold a query's statistics.
+constexpr int FIRST = 0, SECOND = TOKEN_BYTES, SPARE = 2 * TOKEN_BYTES;
+constexpr int RECORD_BYTES = SPARE + 16;
+
+__device__ inline int quad_index() { return lane_index() / 4; }
+__device__ inline int quad_lane() { return threadIdx.x % 4; }
+
+// 0, 4, 1, 5, ...: neighbours in this order lie half of the banks apart.
+__device__ inline int interleaved(int i) { return i / 2 + i % 2 * 4; }
+
+// The 16 bytes number `chunk` of the token at `offset`, in a tensor whose rows are not packed.
+__device__ inline Chunk gather_chunk(const char* tensor, const Strides& strides, u32 offset,
+                                     u32 chunk) {
+  offset += chunk * Chunk::SIZE * strides.channel;
+  return ld_global_strided<Chunk::SIZE>(element<T>(tensor, offset), strides.channel);
+}
+
+// Wraps an offset around the circular halo buffer. It must be below twice the buffer's size.
+__device__ inline u32 wrapped(u32 offset, u32 buffer_bytes) {
+  return min(offset, offset - buffer_bytes);
+}
+
+struct OwnTile {
+  Chunk chunks[2][CHUNKS];
+
+  // `mma` needs the two tokens' words interleaved. Without this, the compiler would move them into
+  // that order again for each product.
+  __device__ OwnTile rearranged() const {
+    OwnTile own = *this;
+#pragma unroll
+    for (int i = 0; i < 2 * CHUNKS; ++i) own.chunks[i % 2][i / 2].make_opaque();
+    return own;
+  }
+};
+
+// Steps from n-tile to n-tile: down the halo buffer's rows, or along a sequence.
+struct SmemIterator {
+  u32 direct, transposed;  // this lane's offsets, for `mma_nt` and for `Accumulator::add`
+  u32 row_bytes, buffer_bytes;
+
+  __device__ SmemIterator(u32 n_tile, const Arguments& arguments)
+      : row_bytes(arguments.row_bytes), buffer_bytes(arguments.buffer_bytes) {
+    const int lane = lane_index();
+    direct = n_tile + interleaved(quad_index()) * RECORD_BYTES + quad_lane() * 16;
+    if constexpr (IS_FLOAT) {
+      transposed = n_tile + quad_lane() * RECORD_BYTES + interleaved(quad_index()) * 16;
+    } else {
+      const u32 in_first = n_tile + interleaved(lane % 8) * RECORD_BYTES + lane / 16 * 16;
+      transposed = after(in_first, lane / 8 % 2);
+    }
+  }
+
+  __device__ u32 after(u32 offset, int n_tiles) const {
+    if constexpr (IS_SEQUENCE) return offset + n_tiles * 8 * RECORD_BYTES;
+    return wrapped(offset + n_tiles * row_bytes, buffer_bytes);
+  }
+
+  // Takes the same steps as the products do, so that the compiler shares their address arithmetic.
+  template <int N>
+  __device__ void advance() {
+#pragma unroll
+    for (int i = 0; i < N; ++i) direct = after(direct, 1);
+#pragma unroll
+    for (int i = 0; i < N; i += 2) transposed = after(transposed, 2);
+  }
+};
+
+__device__ inline Chunk staged_chunk(u32 offset, int constant) {
+  const uint4 words = *reinterpret_cast<const uint4*>(shared_memory + offset + constant);
+  return {{words.x, words.y, words.z, words.w}};
+}
+
+// Four words of an operand. In float32, as the sum of two TF32 numbers.
+struct Operand {
+  u32 high[4], low[4];
+
+  // `zero` is a 0 that the compiler cannot see. Else it keeps both parts of every own token alive.
+  __device__ Operand(u32 a, u32 b, u32 c, u32 d, u32 zero = 0) : high{a, b, c, d} {
+    if constexpr (IS_FLOAT) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float whole = __uint_as_float(high[i]);
+        high[i] = (high[i] + (0x1000 | zero)) & 0xffffe000;
+        low[i] = __float_as_uint(whole - __uint_as_float(high[i]));
+      }
+    }
+  }
+};
+
+// Two k-steps. With the operands swapped, OWNS_KEYS adds the same terms in the same order, so all
+// kernels get the same bits for a logit.
+__device__ inline void add_product(float (&sums)[4], const Operand (&a)[2], const Operand& b) {
+  float part[4] = {};
+  if constexpr (IS_FLOAT) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool a_is_low = i / 2 == OWNS_KEYS;
+      const u32* words = (a_is_low ? b.high : b.low) + i % 2 * 2;
+      mma_sync<T>(part, a_is_low ? a[i % 2].low : a[i % 2].high, words[0], words[1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    mma_sync<T>(IS_FLOAT ? part : sums, a[i].high, b.high[2 * i], b.high[2 * i + 1]);
+  }
+  if constexpr (IS_FLOAT) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += part[i];
+  }
+}
+
+// `other(n, i)` is this lane's chunk i of n-tile n.
+template <int N, class Other>
+__device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = 0;
+#pragma unroll
+  for (int i = 0; i < CHUNKS; ++i) {
+    const u32 *x = own.chunks[0][i].words, *y = own.chunks[1][i].words;
+    const Operand a[2] = {{x[0], y[0], x[1], y[1], zero}, {x[2], y[2], x[3], y[3], zero}};
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const Chunk b = other(n, i);
+      add_product(scores[n], a, {b.words[0], b.words[1], b.words[2], b.words[3]});
+    }
+  }
+}
+
+// own x staged^T, over N n-tiles of the staged TENSOR: S = Q K^T, for one.
+template <int TENSOR, int N>
+__device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const SmemIterator& iterator) {
+  u32 offsets[N] = {iterator.direct};
+#pragma unroll
+  for (int n = 1; n < N; ++n) offsets[n] = iterator.after(offsets[n - 1], 1);
+  mma_nt_with(scores, own, iterator.direct >> 31,
+              [&](int n, int i) { return staged_chunk(offsets[n], TENSOR + i * QUAD_BYTES); });
+}
+
+// The dot product of each token of `a` with the same token of `b`, rounded as in `mma_nt`.
+__device__ inline void row_dots(float (&results)[2], const OwnTile& a, const OwnTile& b,
+                                SplitD& split_d) {
+  float scores[2][4];
+  mma_nt_with(scores, a, 0, [&](int r, int i) { return b.chunks[r][i]; });
+  split_d.add(scores);
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float diagonal = quad_index() % 2 ? scores[r][2 * r + 1] : scores[r][2 * r];
+    results[r] = __shfl_sync(FULL_MASK, diagonal, quad_index() / 2, 4);
+  }
+}
+
+// Accumulates P x staged, for each own token: O += P V, for one.
+struct Accumulator {
+  static constexpr int CHANNEL_TILES = D / D_SPLITS / 8;
+
+  float values[CHANNEL_TILES][4] = {};
+
+  template <int TENSOR, int N>
+  __device__ void add(const float (&p)[N][4], const SmemIterator& iterator) {
+    u32 offset = iterator.transposed;
+#pragma unroll
+    for (int n = 0; n < N; n += 2, offset = iterator.after(offset, 2)) {
+      if constexpr (IS_FLOAT) {
+        add_floats<TENSOR>(p[n], p[n + 1], offset, iterator.after(offset, 1));
+      } else {
+        add_16bit(p[n], p[n + 1], offset + TENSOR);
+      }
+    }
+  }
+
+  __device__ void multiply(int r, float factor) {
+#pragma unroll
+    for (auto& four : values) four[2 * r] *= factor, four[2 * r + 1] *= factor;
+  }
+
+  // All lanes call this. `first` is where this lane's first chunk of own token `r` goes.
+  __device__ void write(T* first, int r, bool exists) const {
+#pragma unroll
+    for (int i = 0; i < CHUNKS; ++i) {
+      st_global_if(exists, first + 4 * i * Chunk::SIZE, gathered(r, i));
+    }
+  }
+
+ private:
+  __device__ static u32 pair(const float* two) {
+    return Pack<T, 2>::from({two[0], two[1]}).words[0];
+  }
+
+  __device__ void add_16bit(const float (&x)[4], const float (&y)[4], u32 offset) {
+    const u32 a[4] = {pair(x), pair(x + 2), pair(y), pair(y + 2)};
+#pragma unroll
+    for (int i = 0; i < CHANNEL_TILES; i += 2) {
+      u32 b[4];
+      ldmatrix_trans(b, shared_address(shared_memory) + offset + i * 16);
+      mma_sync<T>(values[i], a, b[0], b[1]);
+      mma_sync<T>(values[i + 1], a, b[2], b[3]);
+    }
+  }
+
+  template <int TENSOR>
+  __device__ void add_floats(const float (&x)[4], const float (&y)[4], u32 first, u32 second) {
+    const auto bits = [](float value) { return __float_as_uint(value); };
+    const Operand a[2] = {{bits(x[0]), bits(x[2]), bits(x[1]), bits(x[3])},
+                          {bits(y[0]), bits(y[2]), bits(y[1]), bits(y[3])}};
+#pragma unroll
+    for (int i = 0; i < CHANNEL_TILES; i += 4) {
+      Chunk b[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        b[k] = staged_chunk(k < 2 ? first : second, TENSOR + k % 2 * 4 * RECORD_BYTES + i * 32);
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        add_product(values[i + j], a, {b[0].words[j], b[1].words[j], b[2].words[j], b[3].words[j]});
+      }
+    }
+  }
+
+  // The 16 adjacent bytes that this lane writes as its chunk i.
+  __device__ Chunk gathered(int r, int i) const {
+    Chunk chunk;
+    u32* words = chunk.words;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      words[j] = IS_FLOAT ? __float_as_uint(values[i / 2 * 4 + j][2 * r + i % 2])
+                          : pair(values[4 * i + j] + 2 * r);
+    }
+    if constexpr (!IS_FLOAT) transpose_in_quad(chunk.words);
+    return chunk;
+  }
+};

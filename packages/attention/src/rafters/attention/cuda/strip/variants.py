@@ -1,0 +1,149 @@
+"""What a strip kernel is compiled for: a warp's tile, its box, and its use of registers."""
+
+import functools
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, TypeVar
+
+import torch
+
+from rafters.attention.problem import Problem
+from rafters.attention.window import Window
+from rafters.core.integers import round_up
+
+Kernel = Literal["forward", "query_gradient", "key_gradient"]
+KERNELS: tuple[Kernel, ...] = ("forward", "query_gradient", "key_gradient")
+Triple = tuple[int, ...]
+"""By axis: rows, middle, columns."""
+
+N_TILE = 8
+TILE_TOKENS = 16
+_NO_AXIS = Window(1, 1, 1, 1, False)
+_TILES = {
+    1: [(1, 1, 16)],
+    2: [(4, 1, 4), (8, 1, 2), (2, 1, 8)],
+    3: [(4, 2, 2), (2, 2, 4), (2, 4, 2), (4, 1, 4), (8, 1, 2), (2, 1, 8), (4, 4, 1)],
+}
+_OWN_TENSORS = {"forward": 1, "query_gradient": 3, "key_gradient": 2}
+_LARGEST_SPLIT_BYTES = 256
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Variant:
+    kernel: Kernel
+    tile: Triple
+    inner_box: Triple  # away from the borders
+    box: Triple  # as compiled in; a box of queries is a multiple of it
+    step_tiles: int  # how many n-tiles of scores a warp holds at a time
+    registers: int
+    d_splits: int  # how many warps share a tile's head dim
+    stages_own: bool  # whether own tiles are prefetched into shared memory
+    bias_run: int  # how many n-tiles share a bounds check of the bias; more need wider margins
+    sums_bias_gradient: bool
+
+    @property
+    def owns_keys(self) -> bool:
+        return self.kernel == "key_gradient"
+
+    @property
+    def own_slots(self) -> int:
+        return _OWN_TENSORS[self.kernel] * self.stages_own
+
+    @property
+    def exchanged_tiles(self) -> int:
+        """How many n-tiles of scores two warps that split the head dim exchange at a time."""
+        return self.step_tiles * (1 if self.kernel == "forward" else 2) * (self.d_splits > 1)
+
+
+def on_three_axes(values: tuple[_T, ...], missing: _T) -> tuple[_T, ...]:
+    *outer, columns = values
+    return (*outer, *[missing] * (2 - len(outer)), columns)
+
+
+def axes_of(problem: Problem) -> tuple[Window, ...]:
+    return on_three_axes(problem.windows, _NO_AXIS)
+
+
+def token_bytes(problem: Problem) -> int:
+    return problem.dim * problem["q"].dtype.itemsize
+
+
+def panel_n_tiles(problem: Problem, box: Triple) -> int:
+    return box[2] // N_TILE if len(problem.windows) == 1 else box[0]
+
+
+@functools.lru_cache(4096)
+def longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
+    """Of any aligned run of so many queries, or keys. Far from the borders, they repeat."""
+    longest, near = 0, 2 * window.size // tokens + window.stride + 2
+    halo = window.queries_of if of_keys else window.halo
+    for group in {0, window.dilation - 1}:
+        length = window.group_length(group)
+        starts = range(0, length, tokens)
+        for start in {*starts[:near], *starts[-near:]}:
+            longest = max(longest, len(halo(range(start, min(start + tokens, length)), group)))
+    return longest
+
+
+def _grain(problem: Problem) -> Triple:
+    """P V takes two n-tiles at a time."""
+    return (1, 1, 2 * N_TILE) if len(problem.windows) == 1 else (2, 1, N_TILE)
+
+
+def _box_on_any_grid(problem: Problem, tile: Triple, of_keys: bool = False) -> Triple:
+    endless = tuple(window._replace(length=2**20, dilation=1) for window in problem.windows)
+    sizes = map(longest_halo, on_three_axes(endless, _NO_AXIS), tile, [of_keys] * 3)
+    return tuple(map(round_up, sizes, _grain(problem)))
+
+
+def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
+    """An axis of up to 8 positions gets a shorter one. So does one of up to 16, unless the box
+    must keep its distance from the tile."""
+    box = list(_box_on_any_grid(problem, tile))
+    for axis, (window, grain) in enumerate(zip(axes_of(problem), _grain(problem), strict=True)):
+        length = round_up(window.group_length(), N_TILE)
+        if window != _NO_AXIS and length <= (N_TILE if is_steady else 2 * N_TILE):
+            windows = window, window._replace(length=length, dilation=1)
+            halo = max(longest_halo(w, tile[axis], False) for w in windows)
+            box[axis] = min(box[axis], round_up(halo, grain))
+    return tuple(box)
+
+
+def _tile(problem: Problem, minds_borders: bool) -> Triple:
+    def scores(tile: Triple) -> int:
+        return sum(prod(_box_on_any_grid(problem, tile, x)) for x in (False, minds_borders))
+
+    return min(_TILES[len(problem.windows)], key=scores)
+
+
+def variant_of(problem: Problem, kernel: Kernel) -> Variant:
+    """Thresholds timed on an H100. They avoid spills, whose loads queue behind `cp.async`."""
+    size, is_float = token_bytes(problem), problem["q"].dtype == torch.float32
+    is_forward, owns_keys = kernel == "forward", kernel == "key_gradient"
+    is_backward = "grad" in problem.operands
+    may_want_drpb = "drpb" in problem.outputs if is_backward else problem.operands["rpb"]
+    sums_bias_gradient = kernel == "query_gradient" and bool(may_want_drpb)
+
+    # With wide tokens an SM holds few warps, and the long boxes at a border make them all wait.
+    tile = _tile(problem, minds_borders=owns_keys and size > 64 and not is_float)
+    box = _box_of_keys(problem, tile, sums_bias_gradient)
+    is_small = prod(box) <= (12 if is_forward else 20) * N_TILE
+    if is_forward:
+        step_tiles = 4 if is_float and size > 128 else 16
+    else:
+        step_tiles = 4 if not is_float and (size == 128 or (size == 64 and owns_keys)) else 2
+    step_tiles = step_tiles if owns_keys else min(step_tiles, panel_n_tiles(problem, box))
+    return Variant(
+        kernel,
+        tile,
+        inner_box=box,
+        box=_grain(problem) if owns_keys else box,
+        step_tiles=step_tiles,
+        registers=255 if size > 64 else 128 if is_small and not sums_bias_gradient else 168,
+        d_splits=2 if size > _LARGEST_SPLIT_BYTES else 1,
+        stages_own=size <= 64 or (size <= 128 and (is_small or is_forward)),
+        bias_run=2 if is_forward and size > 64 else step_tiles + 1,
+        sums_bias_gradient=sums_bias_gradient,
+    )

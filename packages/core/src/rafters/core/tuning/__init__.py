@@ -1,0 +1,29 @@
+"""The fitted constants: one record per architecture, with a section for each kernel family."""
+
+import functools
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+from rafters.core.device import GPUS, Gpu
+
+
+def tuning(gpu: Gpu | None, section: str) -> SimpleNamespace:
+    """Triton's interpreter, which has no GPU, gets Hopper's."""
+    return record_of(gpu or GPUS["H100"])[section]
+
+
+def record_of(gpu: Gpu) -> dict[str, SimpleNamespace]:
+    return _record("sm_{}{}".format(*gpu.capability))
+
+
+@functools.cache
+def _record(arch: str) -> dict[str, SimpleNamespace]:
+    """An architecture without a record gets that of sm_80."""
+    file = Path(__file__).with_name(f"{arch}.toml")
+    if not file.exists():
+        return _record("sm_80")
+    own = tomllib.loads(file.read_text(encoding="utf-8"))
+    parent = _record(own.pop("extends")) if "extends" in own else {}
+    sections = {name: vars(section) | own.get(name, {}) for name, section in parent.items()} or own
+    return {name: SimpleNamespace(**values) for name, values in sections.items()}

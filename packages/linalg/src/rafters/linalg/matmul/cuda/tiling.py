@@ -1,0 +1,76 @@
+"""The tiles of wgmma.cu, and the choice among them."""
+
+from typing import NamedTuple
+
+from rafters.core.backend import gpu
+from rafters.core.integers import ceil_div
+from rafters.core.tensor_map import SWIZZLE_BYTES
+from rafters.core.tuning import tuning
+from rafters.linalg.matmul import summation
+from rafters.linalg.matmul.problem import Problem
+
+WARP_ROWS = 16
+_MOST_STAGES = 8
+_BARRIER_BYTES = 1024
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    cluster: int
+    stages: int
+    store_stages: int  # the boxes of shared memory through which each warp writes its result
+
+    @property
+    def shared_bytes(self) -> int:
+        box_rows = self.stages * (self.rows + self.columns) + self.store_stages * self.rows
+        return box_rows * SWIZZLE_BYTES + _BARRIER_BYTES
+
+
+def tile_for(problem: Problem) -> Tile:
+    return min(tiles_for(problem), key=lambda tile: microseconds(problem, tile))
+
+
+def tiles_for(problem: Problem) -> list[Tile]:
+    """A second accumulator leaves no registers for the widest."""
+    widest = 128 if summation.fastest(problem).segment else 256
+    return [_tile(problem, m, n) for m, n in _stage_times(problem) if n <= widest]
+
+
+def _stage_times(problem: Problem) -> dict[tuple[int, int], float]:
+    tuned = tuning(problem.gpu, "matmul")
+    rows = tuned.split_stage if problem.is_float32 else tuned.plain_stage
+    return {(m, n): time for m, n, time in rows}
+
+
+def waves(problem: Problem, tile: Tile) -> int:
+    tasks = problem.tiles(tile.rows * tile.cluster, tile.columns)
+    return ceil_div(tasks, gpu(problem).sm_count // tile.cluster)
+
+
+def microseconds(problem: Problem, tile: Tile) -> float:
+    """An estimate, like those of costs.py: the longer of the products and the reads from L2."""
+    summed, size = summation.fastest(problem), problem.dtype.itemsize
+    stages = ceil_div(problem.k * size, SWIZZLE_BYTES)
+    tuned, stage = tuning(problem.gpu, "matmul"), _stage_times(problem)[tile.rows, tile.columns]
+    if problem.is_float32 and summed.promote_k == 16:
+        stage *= tuned.promote_16
+    elif not summed.compensated:
+        stage *= tuned.no_kahan
+    epilogue = tuned.split_epilogue if problem.is_float32 else tuned.plain_epilogue
+    epilogue *= tile.rows * tile.columns * size / 2**16
+    box_rows = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
+    products = waves(problem, tile) * (stages * stage + epilogue)
+    reads = box_rows * stages * SWIZZLE_BYTES / tuned.l2_bytes_per_us
+    return float(max(products, reads) + tuned.cluster_launch * (tile.cluster > 1))
+
+
+def _tile(problem: Problem, rows: int, columns: int) -> Tile:
+    """Large tiles pair up and share B, unless that leaves many blocks without rows."""
+    down = ceil_div(problem.m, rows)
+    cluster = 2 if min(rows, columns) >= 128 and (down % 2 == 0 or down > 16) else 1
+    boxes = columns * problem.dtype.itemsize // SWIZZLE_BYTES
+    store_stages = min(boxes, 2) if summation.fastest(problem).compensated else boxes
+    box_rows = (gpu(problem).shared_bytes_per_block - _BARRIER_BYTES) // SWIZZLE_BYTES
+    stages = min((box_rows - store_stages * rows) // (rows + columns), _MOST_STAGES)
+    return Tile(rows, columns, cluster, stages, store_stages)

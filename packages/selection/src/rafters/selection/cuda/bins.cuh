@@ -1,0 +1,44 @@
+// Two ways for the resident kernel to assign scores to histogram bins, best first. Scores that are
+// too bad to matter go to bin BINS.
+#pragma once
+#include "linear_bins.cuh"
+
+constexpr u32 BINS = 256;
+
+// Bins over a range of `Keys::fast`, so that repeated passes can tell any two scores apart. The
+// worst key has the last bin to itself, so a mask's -inf takes no extra pass. Bin 0 takes all
+// better keys too.
+struct KeyBins {
+  u32 high, shift;
+
+  __device__ explicit KeyBins(KeyRange range) : high(range.high) {
+    const u32 span = range.high - range.low;
+    shift = max(24 - __clz(span), 0);
+    shift = min(shift + (span > (BINS - 2) << shift), 24u);
+  }
+
+  __device__ u32 bin(u32 key) const {
+    return key <= high ? (max(key, edge(0)) + (((BINS - 1) << shift) - high)) >> shift : BINS;
+  }
+
+  __device__ KeyRange keys(u32 bin) const {
+    return {bin ? edge(bin) : 0, bin == BINS - 1 ? high : edge(bin + 1) - 1};
+  }
+
+ private:
+  __device__ u32 edge(u32 bin) const { return high - min(high, (BINS - 1 - bin) << shift); }
+};
+
+// Linear bins, for the first pass. A score's bin serves as its key.
+struct ScoreBins : LinearBins<BINS> {
+  using LinearBins::LinearBins;
+
+  __device__ static u32 bin(u32 key) { return key; }
+  __device__ static KeyRange keys(u32 bin) { return {bin, bin}; }
+
+  // An estimate of the `Keys::fast` of a bin's scores.
+  __device__ KeyRange fast_keys(u32 bin) const {
+    const auto key = [&](float at) { return Keys::fast(Pack<Score, 1>::filled(score(at))[0]); };
+    return {bin ? key(bin - 0.6f) : 0, bin < BINS ? key(bin + 0.6f) : Keys::MAX_FAST};
+  }
+};
