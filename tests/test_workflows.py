@@ -1,6 +1,7 @@
 """The workflows' scripts, and the rules about runners that no linter knows."""
 
 import json
+import shlex
 import sys
 
 import pytest
@@ -125,5 +126,7 @@ def test_a_gpu_runner_installs_the_baselines_before_it_compares_with_them():
 
 @pytest.mark.exhaustive
 def test_the_installs_check_compiles_each_operator():
-    done = script("compile_each_operator.py")
+    steps = (step for job in WORKFLOWS["environments"]["jobs"].values() for step in job["steps"])
+    (command,) = (step["run"] for step in steps if "rafters kernel" in step.get("run", ""))
+    done = attempt(sys.executable, "-m", "rafters", *shlex.split(command)[1:])
     assert (done.returncode, done.stdout.count(": cuda.")) == (0, 5), done.stderr

@@ -84,4 +84,8 @@ jobs:
           echo "$TORCH" | xargs .venv/bin/uv pip install --python .venv/bin/python
       - run: .venv/bin/pip install .
       - run: .venv/bin/rafters info
-      - run: .venv/bin/python .ci/compile_each_operator.py
+      - name: Compile a CUDA kernel of each operator
+        run: >-
+          .venv/bin/rafters kernel 'x = empty(512, 512).bfloat16(); t = x.view(1, 64, 64, 1, 64);
+          softmax(x); na2d(t, t, t, 3); topk(x, 8); hadamard_transform(x);
+          matmul(x, x, backend="cuda")'

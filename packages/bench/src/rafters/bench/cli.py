@@ -150,6 +150,43 @@ def report(
 
 
 @app.command()
+def kernel(
+    code: Annotated[str, typer.Argument(help='Python, such as "softmax(randn(64, 4096))".')],
+    gpu: Annotated[str, typer.Option(help="H100 or A100. Default: this one, or an H100.")] = "",
+    sass: Annotated[bool, typer.Option("--sass", help="Print the machine code too.")] = False,
+) -> None:
+    """Show the kernels that a call launches, with their registers and spills. Needs no GPU."""
+    from rafters.bench import environment, kernels
+    from rafters.core.device import GPUS
+
+    if gpu and gpu not in GPUS:
+        _fail(f"--gpu {gpu!r} is unknown; use one of {', '.join(GPUS)}")
+    try:
+        for text in kernels.report(code, GPUS.get(gpu) or environment.gpu() or GPUS["H100"], sass):
+            typer.echo(text)
+    except Exception as error:  # the user's code may raise anything
+        _fail(f"{code!r} failed: {type(error).__name__}: {error}")
+
+
+@app.command()
+def tune(
+    suite: Annotated[str, typer.Argument(help=f"One of: {', '.join(suites.SUITES)}.")],
+    containing: Filter = "",
+    constant: Annotated[str, typer.Option(help="Only constants whose name holds this.")] = "",
+    draw: Annotated[int | None, typer.Option(min=1, max=MAX_DRAWS, help="Random calls.")] = None,
+) -> None:
+    """Search this GPU's tuning record for faster values. It prints them, and edits no file."""
+    from rafters.bench import environment, tune
+
+    gpu = environment.gpu() or _fail("tuning needs an NVIDIA GPU")
+    line = None
+    for line in tune.refit(_chosen([suite], "cuda", False, containing, draw, None), gpu, constant):
+        typer.echo(line)
+    if line is None:
+        _fail("no such constant changes the plan of any of these workloads")
+
+
+@app.command()
 def gate(
     base: Annotated[str, typer.Argument(help="The commit to compare with, such as main.")],
     head: Annotated[str, typer.Argument(help="The commit to judge.")],

@@ -12,10 +12,15 @@ import rafters
 from rafters.bench.baselines import BASELINES
 from rafters.bench.fingerprint import SUFFIXES, fingerprint
 from rafters.bench.workload import Device
+from rafters.core.device import Gpu, gpu_of
 
 
 def default_device() -> Device:
     return "cuda" if torch.cuda.is_available() and torch.version.cuda else "cpu"
+
+
+def gpu() -> Gpu | None:
+    return gpu_of(torch.empty(0, device=default_device()).device)
 
 
 def device_name() -> str:

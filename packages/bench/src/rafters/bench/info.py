@@ -11,7 +11,6 @@ from rafters.bench.baselines import BASELINES, why_missing, why_unready
 from rafters.bench.tables import Table
 from rafters.core import cache_dir
 from rafters.core.backend import family_of
-from rafters.core.device import gpu_of
 from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.linalg.matmul.ops import MATMUL
 from rafters.selection.ops import TOPK
@@ -20,13 +19,13 @@ from rafters.softmax.ops import SOFTMAX
 
 @functools.cache
 def kernel_faults() -> dict[str, str | None]:
-    return smoke.faults(gpu_of(torch.empty(0, device=environment.default_device()).device))
+    return smoke.faults(environment.gpu())
 
 
 def tables() -> list[Table]:
     probe = torch.empty(2, 8, device=environment.default_device())
     facts = {"device": environment.device_name()}
-    if gpu := gpu_of(probe.device):
+    if gpu := environment.gpu():
         facts["device"] += f" ({gpu.arch}, {gpu.sm_count} SMs)"
     facts |= {**environment.versions(), "kernel cache": str(cache_dir())}
     faults = kernel_faults()
