@@ -78,16 +78,6 @@ def assert_identical(found, expected):
         assert_same_bits(*pair)
 
 
-def served(backend, call):
-    """Its results; None if one kernel, asked for by name, gave a reason why it cannot serve."""
-    try:
-        return call()
-    except ValueError as error:
-        if not backend.startswith("cuda.") or f"{backend!r} cannot serve this" not in str(error):
-            raise
-    return None
-
-
 def test_the_table_lacks_no_operator():
     public = {name for name in _operators if not name.endswith(("_backward", "_out"))}
     packages = (attention, attention.compat, linalg, selection, softmax)
@@ -112,6 +102,12 @@ def _reversed(x):
     return x.permute(axes).contiguous().permute(axes)
 
 
+def _with_dense_rows(x):
+    """The other axes are reversed."""
+    axes = [*range(x.ndim - 2, -1, -1), x.ndim - 1]
+    return x.permute(axes).contiguous().permute(axes)
+
+
 def _misaligned(x):
     return torch.cat([x[..., :1], x, x[..., :2]], -1)[..., 1:-2]
 
@@ -131,8 +127,11 @@ def _stepped_and_expanded(x):
 )
 def test_any_strides_and_odd_widths(case, backend, layout):
     tensors = {name: layout(x) for name, x in make(case, backend, n=case.lengths[1]).items()}
-    if found := served(backend, lambda: case.step(tensors, backend)):
-        assert_right(case, tensors, found)
+    if backend == "cuda.wgmma" and case.function is not linalg.matmul:
+        with pytest.raises(ValueError, match="need rows that are dense"):
+            case(tensors, backend)
+        tensors = {name: _with_dense_rows(x) for name, x in tensors.items()}
+    assert_right(case, tensors, case.step(tensors, backend))
 
 
 @each_call()
@@ -165,9 +164,9 @@ def repeated(case, tensors, times):
 def check_repeated(case, backend, count_of):
     tensors = make(case, backend, b=3, **{"r": 1} | case.sizes)
     many = repeated(case, tensors, count_of(next(iter(tensors.values()))))
-    if found := served(backend, lambda: case(many, backend)):
-        for start in (0, len(found[0]) // 6 * 3, len(found[0]) - 3):
-            assert_right(case, tensors, [x[start : start + 3] for x in found])
+    found = case(many, backend)
+    for start in (0, len(found[0]) // 6 * 3, len(found[0]) - 3):
+        assert_right(case, tensors, [x[start : start + 3] for x in found])
 
 
 @pytest.mark.gpu
@@ -261,9 +260,9 @@ def test_it_compiles_once_for_all_sizes(case, backend):
     )
     for stance, b, n in zip(("default", "fail_on_recompile"), (11, 10), case.lengths, strict=True):
         tensors = make(case, backend, b=b, n=n if n > 8 else n + 2)  # unlike every other size
-        if expected := served(backend, lambda x=tensors: case.step(x, backend)):
-            with torch.compiler.set_stance(stance):
-                assert_identical(case.step(tensors, backend, compiled), expected)
+        expected = case.step(tensors, backend)
+        with torch.compiler.set_stance(stance):
+            assert_identical(case.step(tensors, backend, compiled), expected)
 
 
 @pytest.mark.sweep(by=())
@@ -280,8 +279,7 @@ def test_it_exports(case, backend):
     program = torch.export.export(Model(), (make(case, backend),), dynamic_shapes=[free])
     assert any(str(node.target).startswith("rafters.") for node in program.graph.nodes)
     tensors = make(case, backend, b=3, n=case.lengths[1])
-    if expected := served(backend, lambda: case(tensors, backend)):
-        assert_identical(program.module()(tensors), expected)
+    assert_identical(program.module()(tensors), case(tensors, backend))
 
 
 @pytest.mark.gpu
