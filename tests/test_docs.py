@@ -61,9 +61,13 @@ def test_links_resolve(page):
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
+def blocks(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return list(map(textwrap.dedent, found))
+
+
 def snippets(page, language):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    return "\n".join(map(textwrap.dedent, blocks))
+    return "\n".join(blocks(page, language))
 
 
 def run_example(page):
@@ -120,10 +124,37 @@ def test_the_migration_example_runs():
     assert run_python("-c", f"{snippets('docs/migration.md', 'python')}\n{check}") == "True\n"
 
 
-def test_the_development_example_runs():
-    """Likewise, as asv would find its class."""
-    code = snippets("docs/development.md", "python") + "\nprint(*vars(Models))"
-    assert "track_4096x50257_bfloat16" in run_python("-c", code, cwd=ROOT).split()
+ROW_SUM_CHECK = """
+import sys, torch, rafters
+rafters.__path__ = [*rafters.__path__, sys.argv[1]]
+from harness import DEVICE, H100
+from rafters.bench.kernels import calls_of
+from rafters.sums.ops import row_sum
+
+x = torch.randint(-4, 5, (3, 77, 5), device=DEVICE).half().permute(2, 0, 1).requires_grad_()
+(call,) = calls_of(lambda: row_sum(x), H100)
+name, (launch,) = call.launches()
+assert launch.cubin().startswith(b"\\x7fELF")
+for function in (row_sum, torch.compile(row_sum, fullgraph=True, backend="aot_eager")):
+    y = function(x, backend=name if DEVICE == "cuda" else "auto")
+    assert y.equal(x.double().sum(-1, keepdim=True).half())
+    assert torch.autograd.grad(y.sum(), x)[0].eq(1).all()
+print(name)
+"""
+
+
+def test_the_development_example_runs(tmp_path):
+    """In a process of its own, as it registers an operator, and asv would find its class."""
+    page = "docs/development.md"
+    *files, benchmark = blocks(page, "cuda") + blocks(page, "python")
+    for text in files:
+        file = tmp_path / text.split()[1]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    code = f"{ROW_SUM_CHECK}\n{benchmark}\nprint(*vars(Models))"
+    printed = run_python("-c", code, tmp_path, cwd=ROOT).split()
+    assert printed[0] == "cuda.warp"
+    assert "track_4096x50257_bfloat16" in printed
 
 
 def test_the_attention_example_runs():
