@@ -162,9 +162,9 @@ def test_a_deleted_package_does_not_come_from_the_installed_copy(repository):
 
 @pytest.mark.gpu
 def test_a_bad_access_is_charged_to_its_kernel(repository):
-    fault = "tensors.output[1ll << 44] = tensors.output[0];\n  Work work"
-    substitute(repository / SOFTMAX / "cuda/warp.cu", "Work work", fault)
-    substitute(repository / SOFTMAX / "cuda/block.cu", "u64 slots", "no_such_type slots")
+    fault = "pdl_wait();\n  tensors.output[1ll << 44] = tensors.output[0];"
+    substitute(repository / SOFTMAX / "cuda/warp.cu", "pdl_wait();", fault)
+    substitute(repository / SOFTMAX / "cuda/block.cu", "u64 partials", "no_such_type partials")
     substitute(
         repository / BENCH / "suites/softmax/series.py",
         '*(f"{OURS}:{name}" for name in _LADDER)',
