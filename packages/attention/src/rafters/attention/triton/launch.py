@@ -18,9 +18,9 @@ from rafters.attention.window import Window
 from rafters.core.integers import ceil_div, clamp
 from rafters.core.layout import TensorSpec
 from rafters.core.triton_launch import Integer, TritonLaunch
+from rafters.core.tuning import tuning
 
 _SCRATCH_SHARE = 1 / 64  # of the gradients, for each kind of partial sum
-_PROGRAMS_PER_SM = 8  # more parts than this gain nothing
 _SUM_TILE = {"ROWS": 32, "COLUMNS": 32}
 
 # The key of a kernel in Triton's disk cache depends on which of its helpers were hashed before it.
@@ -141,7 +141,8 @@ def _affordable_parts(problem: Problem, floats: int, programs: int) -> int:
     """How many partial sums to keep, if each has this size and takes this many programs."""
     trained = filter(None, map(problem.operands.get, ("q", "k", "v", "attn")))
     gradients = sum(prod(x.shape) * x.dtype.itemsize for x in trained)
-    wanted = ceil_div(_PROGRAMS_PER_SM * (problem.gpu.sm_count if problem.gpu else 1), programs)
+    per_sm = tuning(problem.gpu, "triton_attention").programs_per_sm
+    wanted = ceil_div(per_sm * (problem.gpu.sm_count if problem.gpu else 1), programs)
     return clamp(int(gradients * _SCRATCH_SHARE) // (4 * floats), 1, wanted)
 
 

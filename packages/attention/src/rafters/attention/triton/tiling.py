@@ -12,6 +12,8 @@ from rafters.core.integers import ceil_div, next_power_of_two
 from rafters.core.tuning import tuning
 
 Shape = tuple[int, ...]
+_Windows = tuple[Window, ...]
+_Costs = tuple[float, ...]  # see the tuning record
 
 
 class Sizes(NamedTuple):
@@ -31,8 +33,6 @@ class Tiling(NamedTuple):
 _KERNELS = ("forward", "dq", "dkdv")
 _LONGEST_AXIS = 2**30  # positions are 32-bit, and some sums hold two
 _AXIS_COST = 4  # to a mask, in positions along an axis
-_START_COST = 2.0  # of a program, in steps through its halo
-_LOAD_COST = 0.3  # the share of a step that depends on how many of its tokens are in the halo
 
 
 def refusal(problem: Problem) -> str | None:
@@ -55,7 +55,12 @@ def choose(problem: Problem, kernel: str) -> Tiling:
     sizes = _sizes(problem, kernel)
     if kernel == "dextra":
         return against_all_queries(sizes, len(problem.windows))
-    return Tiling(*best_shapes(problem.windows, sizes.own, sizes.other), sizes.warps, sizes.stages)
+    return shaped(problem, sizes)
+
+
+def shaped(problem: Problem, sizes: Sizes) -> Tiling:
+    costs = tuple(tuning(problem.gpu, "triton_attention").costs)
+    return Tiling(*_best_shapes(problem.windows, *sizes[:2], costs), sizes.warps, sizes.stages)
 
 
 def against_all_queries(sizes: Sizes, rank: int) -> Tiling:
@@ -96,26 +101,26 @@ def _is_regular(problem: Problem, widths: list[int]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def best_shapes(windows: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
+def _best_shapes(windows: _Windows, own: int, other: int, costs: _Costs) -> tuple[Shape, Shape]:
     """A shape is compiled in, so a grid gets the best of those that suit three typical grids."""
     sizes = [w.size for w in windows]
     long = [2 * size + 256 for size in sizes]
     third = [sizes[0], *long[1:]] if len(sizes) == 3 else [max(size, 14) for size in sizes]
     typical = (long, [max(size, 8) for size in sizes], third)
-    candidates = [_best_for(_groups(windows, lengths), own, other) for lengths in typical]
+    candidates = [_best_for(_groups(windows, lengths), own, other, costs) for lengths in typical]
     lengths = [min(w.group_length(), n) for w, n in zip(windows, long, strict=True)]
     actual = _groups(windows, lengths)
-    return min(candidates, key=lambda shapes: _cost(actual, *shapes))
+    return min(candidates, key=lambda shapes: _cost(costs, actual, *shapes))
 
 
-def _groups(windows: tuple[Window, ...], lengths: list[int]) -> tuple[Window, ...]:
+def _groups(windows: _Windows, lengths: list[int]) -> _Windows:
     return tuple(w._replace(length=n, dilation=1) for w, n in zip(windows, lengths, strict=True))
 
 
 @functools.lru_cache(maxsize=1024)
-def _best_for(groups: tuple[Window, ...], own: int, other: int) -> tuple[Shape, Shape]:
+def _best_for(groups: _Windows, own: int, other: int, costs: _Costs) -> tuple[Shape, Shape]:
     pairs = itertools.product(_shapes(own, len(groups)), _shapes(other, len(groups)))
-    return min(pairs, key=lambda shapes: _cost(groups, *shapes))
+    return min(pairs, key=lambda shapes: _cost(costs, groups, *shapes))
 
 
 def _shapes(tokens: int, rank: int) -> list[Shape]:
@@ -125,9 +130,9 @@ def _shapes(tokens: int, rank: int) -> list[Shape]:
     return sorted(shapes, key=lambda shape: sum(side + _AXIS_COST for side in shape if side > 1))
 
 
-def _cost(groups: tuple[Window, ...], own: Shape, other: Shape) -> float:
+def _cost(costs: _Costs, groups: _Windows, own: Shape, other: Shape) -> float:
     programs, steps, loaded = map(prod, zip(*map(_counts, groups, own, other), strict=True))
-    return float(_START_COST * programs + steps + _LOAD_COST * loaded / prod(other))
+    return float(costs[0] * programs + steps + costs[1] * loaded / prod(other))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -46,27 +46,20 @@ class Tile(NamedTuple):
 
 def refusal(problem: Problem) -> str | None:
     widest = largest_cluster(problem) * MAX_THREADS * _MAX_ITEMS
-    return width_refusal(problem, widest) or memory_refusal(
-        problem, _STATIC_SHARED_BYTES + choose_tile(problem).shared_bytes(problem)
-    )
+    shared_bytes = _STATIC_SHARED_BYTES + choose_tile(problem).shared_bytes(problem)
+    return width_refusal(problem, widest) or memory_refusal(problem, shared_bytes)
 
 
 def is_preferred(problem: Problem) -> bool:
     """It spends more instructions on a score than streaming does, and fewer on a row."""
-    tuned = tuning(problem.gpu, "topk")
-    if (
-        problem.order != Order.ANY
-        and problem.k**2 > tuned.resident_pairs * choose_tile(problem).cluster
-    ):
+    tuned, is_ordered = tuning(problem.gpu, "topk"), problem.order != Order.ANY
+    if is_ordered and problem.k**2 > tuned.resident_pairs * choose_tile(problem).cluster:
         return False
-    if problem.order == Order.ANY and stream.refusal(problem):
+    if not is_ordered and stream.refusal(problem):
         return True
-    is_small: bool = (
-        problem.rows * problem.width <= tuned.resident_scores_per_sm * gpu(problem).sm_count
-    )
-    return is_small or (
-        problem.width <= tuned.resident_threads * _MAX_ITEMS and interleaved_rows(problem) <= 4
-    )
+    is_small = problem.rows * problem.width <= tuned.resident_scores_per_sm * gpu(problem).sm_count
+    is_short = problem.width <= tuned.resident_threads * _MAX_ITEMS
+    return bool(is_small or (is_short and interleaved_rows(problem) <= 4))
 
 
 def choose_tile(problem: Problem) -> Tile:

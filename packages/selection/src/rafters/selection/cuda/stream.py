@@ -8,12 +8,7 @@ from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, clamp, previous_power_of_two, round_up
 from rafters.core.launch import CudaLaunch
 from rafters.core.tuning import tuning
-from rafters.selection.cuda.launch import (
-    interleaved_rows,
-    launch,
-    memory_refusal,
-    width_refusal,
-)
+from rafters.selection.cuda.launch import interleaved_rows, launch, memory_refusal, width_refusal
 from rafters.selection.problem import Problem
 
 _STATIC_SHARED_BYTES = 256  # merge.cuh's

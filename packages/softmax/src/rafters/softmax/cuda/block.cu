@@ -2,7 +2,7 @@
 // columns, and one barrier merges them. One read, one write; bound by memory.
 #include "math.cuh"
 
-extern "C" __global__ __maxnreg__(REGISTERS) void softmax_block(Tensors tensors, Arguments args) {
+extern "C" __global__ void __maxnreg__(REGISTERS) softmax_block(Tensors tensors, Arguments args) {
   __shared__ u64 partials[WARP];
   const Slice slice(Row(args, blockIdx.x), args.width, threadIdx.x);
   pdl_wait();

@@ -29,10 +29,8 @@ def choose_slice(problem: Problem) -> Slice:
 
 
 def launches(problem: Problem) -> list[CudaLaunch]:
-    held = choose_slice(problem)
-    return [
-        launch(problem, "block", held, blocks=problem.rows, threads=held.threads(problem.width))
-    ]
+    held, rows = choose_slice(problem), problem.rows
+    return [launch(problem, "block", held, blocks=rows, threads=held.threads(problem.width))]
 
 
 def _min_packs(pack: int) -> int:

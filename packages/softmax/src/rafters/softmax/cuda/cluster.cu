@@ -3,7 +3,7 @@
 // Holding a row in a cluster is the design of quack.
 #include "math.cuh"
 
-extern "C" __global__ __maxnreg__(REGISTERS) void softmax_cluster(Tensors tensors, Arguments args) {
+extern "C" __global__ void __maxnreg__(REGISTERS) softmax_cluster(Tensors tensors, Arguments args) {
   extern __shared__ u64 partials[];  // one for each warp of the cluster
   __shared__ Mbarrier arrived;
   const u32 thread = blockIdx.x % CLUSTER * blockDim.x + threadIdx.x;

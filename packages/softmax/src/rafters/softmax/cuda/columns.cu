@@ -75,7 +75,7 @@ __device__ void merge_splits(const Scale& scale, const Partial (&own)[ROWS], u32
   for (int r = 0; r < ROWS; ++r) epilogues[r] = partials[(threadIdx.x & (spacing - 1)) * ROWS + r];
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void softmax_columns(Tensors tensors, Arguments args) {
+extern "C" __global__ void __maxnreg__(REGISTERS) softmax_columns(Tensors tensors, Arguments args) {
   const u32 spacing = blockDim.x / args.splits, split = threadIdx.x / spacing;
   const u64 index = (u64(blockIdx.x) * spacing + threadIdx.x % spacing) * ROWS;
   const Row row(args, index);

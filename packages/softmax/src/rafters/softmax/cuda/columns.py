@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from rafters.core.backend import gpu
+from rafters.core.compiler import Setting
 from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, clamp, next_power_of_two
 from rafters.core.launch import CudaLaunch
@@ -42,9 +43,8 @@ def choose_block(problem: Problem) -> Block:
     narrowest = max(_SECTOR_BYTES // (rows * problem.dtypes[0].itemsize), 1)
     while neighbours > narrowest and 2 * problem.rows <= rows * neighbours * gpu(problem).sm_count:
         neighbours //= 2
-    splits = clamp(
-        next_power_of_two(ceil_div(problem.width, columns)), 1, MAX_THREADS // neighbours
-    )
+    wanted = next_power_of_two(ceil_div(problem.width, columns))
+    splits = clamp(wanted, 1, MAX_THREADS // neighbours)
     if splits * columns < problem.width:
         columns //= 2
     min_threads = tuning(problem.gpu, "softmax").columns_min_threads
@@ -55,15 +55,10 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     block = choose_block(problem)
     threads, chunk = block.splits * block.spacing, block.splits * block.columns
     held = Slice(1, block.columns, lanes=1)
-    settings = {"ROWS": block.rows, "RESIDENT": chunk >= problem.width}
-    grid = {
-        "blocks": block.count(problem),
-        "threads": threads,
-        "shared_bytes": 8 * block.rows * threads,
-    }
-    return [
-        launch(problem, "columns", held, {**settings}, splits=block.splits, chunk=chunk, **grid)
-    ]
+    settings: dict[str, Setting] = {"ROWS": block.rows, "RESIDENT": chunk >= problem.width}
+    grid = {"blocks": block.count(problem), "threads": threads}
+    grid["shared_bytes"] = 8 * block.rows * threads
+    return [launch(problem, "columns", held, settings, splits=block.splits, chunk=chunk, **grid)]
 
 
 def _rows_come_in_packs(problem: Problem, pack: int) -> bool:

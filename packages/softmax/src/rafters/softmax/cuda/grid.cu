@@ -98,7 +98,7 @@ __device__ u32 poll_partials(const u64* partials, u64* smem, u32 splits, u32 own
   return split;
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void softmax_grid(Tensors tensors, Arguments args) {
+extern "C" __global__ void __maxnreg__(REGISTERS) softmax_grid(Tensors tensors, Arguments args) {
   // Each array is written before one of the loop's two barriers and read before the other.
   __shared__ u64 warp_partials[WARP];
   __shared__ u64 split_partials[MAX_SPLITS];

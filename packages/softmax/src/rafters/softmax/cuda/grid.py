@@ -26,9 +26,8 @@ class Split:
     in_smem: int
 
     def splits(self, problem: Problem) -> int:
-        return ceil_div(
-            self.held.threads(problem.width), self.threads * (self.in_registers + self.in_smem)
-        )
+        slices = self.threads * (self.in_registers + self.in_smem)
+        return ceil_div(self.held.threads(problem.width), slices)
 
     def shared_bytes(self, problem: Problem) -> int:
         column_bytes = sum(dtype.itemsize for dtype in problem.dtypes[:-1])

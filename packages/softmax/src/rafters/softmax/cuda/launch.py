@@ -54,9 +54,8 @@ def max_packs(problem: Problem, pack: int) -> int:
 
 def slice_of(problem: Problem, pack: int, packs: int, lanes: int = WARP) -> Slice:
     """Keeps the exponentials if they fit in those 32 registers too."""
-    return Slice(
-        pack, packs, lanes, not problem.backward and not problem.log and pack * packs <= 32
-    )
+    keep_exp = not problem.backward and not problem.log and pack * packs <= 32
+    return Slice(pack, packs, lanes, keep_exp)
 
 
 def launch(
@@ -102,14 +101,7 @@ def launch(
         + f32(scale={"fp32": fp32, "exp2_factor": 2 * math.log2(math.e) * fp32})
         + u32(splits=splits, chunk=chunk, phases=phases, max_polls=max_polls)
     )
-    source = Path(__file__).with_name(f"{name}.cu")
+    source, settings = Path(__file__).with_name(f"{name}.cu"), common | (settings or {})
     pointers = inputs | {"output": problem.output, "partials": scratch}
-    return CudaLaunch(
-        gpu(problem),
-        source,
-        f"softmax_{name}",
-        common | (settings or {}),
-        pointers,
-        arguments,
-        **options,
-    )
+    kernel = f"softmax_{name}"
+    return CudaLaunch(gpu(problem), source, kernel, settings, pointers, arguments, **options)

@@ -8,7 +8,7 @@
 
 constexpr u32 REDUCE = 1, WRITE = 2;
 
-extern "C" __global__ __maxnreg__(REGISTERS) void softmax_online(Tensors tensors, Arguments args) {
+extern "C" __global__ void __maxnreg__(REGISTERS) softmax_online(Tensors tensors, Arguments args) {
   __shared__ u64 warp_partials[WARP];
   const u32 index = blockIdx.x / args.splits, split = blockIdx.x % args.splits;
   const Row row(args, index);

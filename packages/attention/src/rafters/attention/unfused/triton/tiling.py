@@ -31,6 +31,4 @@ def choose(problem: Problem, kernel: str) -> Tiling:
     tuned = next(row[2:] for row in table if row[:2] == kind)
     if kernel == "dextra":
         return fused.against_all_queries(Sizes(*tuned[-1]), rank)
-    sizes = Sizes(*tuned[_KERNELS.index(kernel)])
-    shapes = fused.best_shapes(problem.windows, sizes.own, sizes.other)
-    return Tiling(*shapes, sizes.warps, sizes.stages)
+    return fused.shaped(problem, Sizes(*tuned[_KERNELS.index(kernel)]))
