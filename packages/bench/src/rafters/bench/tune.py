@@ -71,4 +71,5 @@ def _try(cases: list[_Case], holder: Any, key: Any, factor: float) -> str | None
     ratio = geometric_mean(time / case.seconds() for time, case in zip(trial, changed, strict=True))
     holder[key] = new if ratio < _GAIN else old
     verdict = "better" if ratio < _GAIN else "no better"
-    return f"{old} -> {new} is {verdict}: {ratio:.2f} of the time on {len(changed)} workloads"
+    share = f"{len(changed)}/{len(cases)}"
+    return f"{old} -> {new} is {verdict}: {ratio:.2f} of the time on {share} workloads"
