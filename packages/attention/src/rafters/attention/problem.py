@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class Problem(BaseProblem):
             raise KeyError(name)
         return operand
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, TensorSpec | None]:
         return {**self.operands, **self.outputs}
 

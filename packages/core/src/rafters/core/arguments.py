@@ -7,28 +7,33 @@ A tuple is an array of numbers, a dict a nested struct, and a list an array of s
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 _TYPES = {"i": "int", "I": "u32", "q": "i64", "Q": "u64", "f": "float", "d": "double"}
 
 
-class Field(NamedTuple):
-    path: str  # as C++ spells it: "strides[1].column"
-    code: str  # its format in the `struct` module: "q", or "3q" for an array
-    values: tuple[Any, ...]
+Field = tuple[str, str, tuple[Any, ...]]
+"""Its path in C++ ("strides[1].batch"), its `struct` format ("3q"), and its values."""
 
 
 def _fields(code: str, **named: Any) -> list[Field]:
-    fields = []
-    for path, value in named.items():
-        if isinstance(value, dict):
-            fields += _fields(code, **{f"{path}.{name}": x for name, x in value.items()})
+    fields: list[Field] = []
+
+    def add(path: str, value: Any) -> None:
+        if isinstance(value, tuple):
+            fields.append((path, f"{len(value)}{code}", value))
+        elif isinstance(value, dict):
+            for name, member in value.items():
+                add(f"{path}.{name}", member)
         elif isinstance(value, list):
-            fields += _fields(code, **{f"{path}[{i}]": x for i, x in enumerate(value)})
-        elif isinstance(value, tuple):
-            fields.append(Field(path, f"{len(value)}{code}", value))
+            for i, element in enumerate(value):
+                add(f"{path}[{i}]", element)
         else:
-            fields.append(Field(path, code, (value,)))
+            fields.append((path, code, (value,)))
+
+    for name, value in named.items():
+        add(name, value)
     return fields
 
 
@@ -36,8 +41,8 @@ i32, u32, i64, u64, f32, f64 = (functools.partial(_fields, code) for code in _TY
 
 
 def pack(fields: Sequence[Field]) -> bytes:
-    layout = _padded("".join(field.code for field in fields))
-    return struct.pack(layout, *(value for field in fields for value in field.values))
+    _, codes, values = zip(*fields, strict=True)
+    return struct.pack(_padded("".join(codes)), *chain.from_iterable(values))
 
 
 def _padded(layout: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
 import torch
@@ -40,7 +40,7 @@ class Matrices(TensorSpec):
     def batch_strides(self) -> tuple[int, ...]:
         return self.strides[-3::-1]
 
-    @property
+    @cached_property
     def count(self) -> int:
         """Of distinct matrices."""
         return prod(self.batch_sizes)
@@ -65,7 +65,8 @@ class Matrices(TensorSpec):
     def packed(self, name: str, dtype: torch.dtype, columns: int) -> "Matrices":
         """A contiguous buffer with rows of this length, which holds each distinct matrix once."""
         shape = (*self.shape[:-1], columns)
-        batch = TensorSpec.contiguous(name, dtype, shape).steps[:-2]
+        sizes_and_strides = zip(shape[:-2], contiguous_strides(shape), strict=False)
+        batch = (stride * (size > 1) for size, stride in sizes_and_strides)
         return Matrices(name, dtype, shape, (*batch, columns, 1))
 
 
@@ -86,20 +87,20 @@ class Problem(BaseProblem):
     def matrices(self) -> dict[str, Matrices]:
         return {"a": self.a, "b": self.b, "out": self.out}
 
-    @property
+    @cached_property
     def is_float32(self) -> bool:
         """And not TF32."""
         return self.dtype == torch.float32 and self.precision == "fp32"
 
-    @property
+    @cached_property
     def m(self) -> int:
         return self.a.rows
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.b.rows
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.a.columns
 

@@ -46,8 +46,11 @@ class Tile(NamedTuple):
 
 def refusal(problem: Problem) -> str | None:
     widest = largest_cluster(problem) * MAX_THREADS * _MAX_ITEMS
-    shared_bytes = _STATIC_SHARED_BYTES + choose_tile(problem).shared_bytes(problem)
-    return width_refusal(problem, widest) or memory_refusal(problem, shared_bytes)
+    if too_wide := width_refusal(problem, widest):
+        return too_wide
+    return memory_refusal(
+        problem, _STATIC_SHARED_BYTES + choose_tile(problem).shared_bytes(problem)
+    )
 
 
 def is_preferred(problem: Problem) -> bool:

@@ -63,7 +63,7 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     return [_launch(problem, "double", {"SPLIT_K": split_k}, fields, blocks)]
 
 
-def repair(problem: Problem) -> CudaLaunch:
+def repair(problem: Problem, offsets: split.Offsets) -> CudaLaunch:
     tiles, sms = problem.tiles(TILE, TILE), gpu(problem).sm_count
     tuned = tuning(problem.gpu, "matmul")
     panel = next(panel for panel in panels(problem) if panel.resident == 1)
@@ -71,8 +71,8 @@ def repair(problem: Problem) -> CudaLaunch:
     tile_step = tuned.repair_tile_step * (1 if is_cached else 2)
     many_tiles = int(sms * panel.waves(problem) * panel.step / tile_step)
     fields = {"gemm": gemm(problem), "tiles": tiles, "panels": panel.count(problem)}
-    fields |= {"many_tiles": many_tiles, "layout": split.scratch_layout(problem)}
-    scratch, settings = split.offsets_of(problem).scratch, {"WIDTH": panel.width}
+    fields |= {"many_tiles": many_tiles, "layout": split.scratch_layout(problem, offsets)}
+    scratch, settings = offsets.scratch, {"WIDTH": panel.width}
     return _launch(problem, "repair", settings, fields, min(tiles, sms), scratch=scratch)
 
 

@@ -44,9 +44,8 @@ def offsets_of(problem: Problem) -> Offsets:
     return Offsets(0, *accumulate([*sizes, _REPAIR_INFO_BYTES]))
 
 
-def scratch_layout(problem: Problem) -> dict[str, Any]:
+def scratch_layout(problem: Problem, offsets: Offsets) -> dict[str, Any]:
     """The fields of a `ScratchLayout`."""
-    offsets = offsets_of(problem)
     of_a, of_b = (strides(x.packed("scratch", x.dtype, 1)) for x in (problem.a, problem.b))
     return {
         "rows": {"offset": offsets.a_scales, "strides": of_a},
@@ -55,8 +54,8 @@ def scratch_layout(problem: Problem) -> dict[str, Any]:
     }
 
 
-def split(problem: Problem) -> CudaLaunch:
-    a, b, offsets = problem.a, problem.b, offsets_of(problem)
+def split(problem: Problem, offsets: Offsets) -> CudaLaunch:
+    a, b = problem.a, problem.b
     warps_in_strip = ceil_div(problem.k, _WARP_VALUES // _STRIP)
     cluster = min(next_power_of_two(ceil_div(warps_in_strip, _WARPS)), _LARGEST_CLUSTER)
     rereads = warps_in_strip > cluster * MAX_THREADS // WARP

@@ -28,9 +28,11 @@ def refusal(problem: Problem) -> str | None:
 
 
 def launches(problem: Problem) -> list[CudaLaunch]:
+    offsets = split.offsets_of(problem)
     if problem.is_float32:
         a, b = (TmaView(split.parts_of(x), False) for x in (problem.a, problem.b))
-        return [split.split(problem), _launch(problem, a, b), double.repair(problem)]
+        product = _launch(problem, offsets, a, b)
+        return [split.split(problem, offsets), product, double.repair(problem, offsets)]
     copies, operands = [], []
     for x in (problem.a, problem.b):
         if (operand := readable(x)) is None:
@@ -38,12 +40,12 @@ def launches(problem: Problem) -> list[CudaLaunch]:
             copies.append(repack)
             operand = TmaView(copy, False)
         operands.append(operand)
-    return [*copies, _launch(problem, *operands)]
+    return [*copies, _launch(problem, offsets, *operands)]
 
 
-def _launch(problem: Problem, a: TmaView, b: TmaView) -> CudaLaunch:
+def _launch(problem: Problem, offsets: split.Offsets, a: TmaView, b: TmaView) -> CudaLaunch:
     tile, out, summed = tiling.tile_for(problem), writable(problem.out), summation.fastest(problem)
-    element, offsets = a.matrices.dtype, split.offsets_of(problem)
+    element = a.matrices.dtype
     settings: dict[str, Setting] = {
         "Element": element,
         "Result": problem.dtype,
@@ -73,7 +75,7 @@ def _launch(problem: Problem, a: TmaView, b: TmaView) -> CudaLaunch:
         "cluster_rows": cluster_rows,
         "tile_columns": ceil_div(problem.n, tile.columns),
         "group_m": min(tuning(problem.gpu, "matmul").raster_rows // cluster_m, cluster_rows),
-        "layout": split.scratch_layout(problem),
+        "layout": split.scratch_layout(problem, offsets),
     }
     scratch = offsets.scratch if problem.is_float32 else None
     return launch(
