@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from rafters.core.backend import choose
-from rafters.core.device import Gpu
+from rafters.core.device import WARP, Gpu
 from rafters.core.launch import CudaLaunch, Launch
 from rafters.core.operator import Operator
 from rafters.core.triton_launch import TritonLaunch
@@ -61,9 +61,11 @@ def report(code: str, gpu: Gpu, sass: bool) -> Iterator[str]:
                 grid = x.kernel, x.blocks, x.threads, x.shared_bytes, x.settings
             else:
                 shared_bytes = x.compiled().metadata.shared
-                grid = x.kernel.__name__, x.programs, 32 * x.warps, shared_bytes, x.constants
-            yield _LAUNCH.format(*grid, **resource_usage(x.cubin()))
-            yield from [disassembly(x.cubin())] if sass else []
+                grid = x.kernel.__name__, x.programs, WARP * x.warps, shared_bytes, x.constants
+            cubin = x.cubin()
+            yield _LAUNCH.format(*grid, **resource_usage(cubin))
+            if sass:
+                yield disassembly(cubin)
 
 
 def resource_usage(cubin: bytes) -> dict[str, int]:

@@ -13,8 +13,13 @@ from rafters.core.layout import TensorSpec
 from rafters.core.table import Table
 from rafters.core.torch_private import cuda_allocator, current_device_getter
 
-TILE_COUNTER = TensorSpec.contiguous("tile_counter", torch.int32, (1,))
-"""For a persistent kernel's dynamic tile scheduler. Each call zeroes it, which takes a launch."""
+
+class Zeroed(TensorSpec):
+    """Memory that each call fills with zeros, which takes a launch."""
+
+
+TILE_COUNTER = Zeroed.contiguous("tile_counter", torch.int32, (1,))
+"""For a persistent kernel's dynamic tile scheduler."""
 
 
 @dataclass(frozen=True)
@@ -68,4 +73,4 @@ def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], torch.Tens
     new = partial(torch.empty_strided, spec.shape, spec.strides, dtype=spec.dtype, device=device)
     if device.type == "cuda":
         new = partial(cuda_allocator(), spec.shape, spec.strides, spec.dtype)
-    return (lambda: new().zero_()) if spec is TILE_COUNTER else new
+    return (lambda: new().zero_()) if isinstance(spec, Zeroed) else new

@@ -62,6 +62,11 @@ class Problem(BaseProblem):
             for x in self.tensors
         ]
 
+    @property
+    def has_whole_packs(self) -> bool:
+        """Whether every row of every tensor is whole, aligned packs."""
+        return self.width % self.pack == 0 and all(self.vectorized(self.pack))
+
 
 def describe(
     inputs: tuple[torch.Tensor, ...], dim: int, scale: float, dtype: torch.dtype, *, log: bool

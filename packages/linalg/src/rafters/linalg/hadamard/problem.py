@@ -16,9 +16,7 @@ from rafters.linalg.hadamard.transform import Call, Quantizer, Transform
 
 @dataclass(frozen=True)
 class Problem(BaseProblem):
-    tensors: Mapping[
-        str, TensorSpec
-    ]  # the inputs that are there, and "out" or "codes" and "scales"
+    tensors: Mapping[str, TensorSpec]  # the inputs that are there, and the results
     transform: Transform
     quantizer: Quantizer | None
 

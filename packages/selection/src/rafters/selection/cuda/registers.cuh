@@ -69,8 +69,8 @@ class RowKeys {
   // Once the k-th key is known, selection goes on among its ties by column. Better scores get the
   // key 0, and ties their column plus 1.
   __device__ void break_ties(u32 key) {
-    first = keep_in_register(
-        first);  // or the compiler hoists the columns out, for rows without ties too
+    // Without this, the compiler computes the columns for rows that have no ties too.
+    first = keep_in_register(first);
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
       keys[i] = keys[i] == key ? column(i) + 1 : keys[i] < key ? 0 : NO_KEY;

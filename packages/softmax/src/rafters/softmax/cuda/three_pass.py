@@ -23,8 +23,7 @@ class Variant:
         return missing_headers(self.libraries)
 
     def launches(self, problem: Problem) -> list[CudaLaunch]:
-        aligned = problem.width % problem.pack == 0 and all(problem.vectorized(problem.pack))
-        pack = problem.pack if self.vector and aligned else 1
+        pack = problem.pack if self.vector and problem.has_whole_packs else 1
         if self.reduction == _WARP_PER_ROW:
             threads = 128
             blocks = ceil_div(problem.rows * WARP, threads)
@@ -32,18 +31,12 @@ class Variant:
             threads = 256 if problem.width <= 4096 else 1024
             blocks = problem.rows
         settings: dict[str, Setting] = {"REDUCTION": self.reduction, "THREADS": threads}
-        options: dict[str, Any] = {"pdl": False, "libraries": self.libraries}
-        return [
-            launch(
-                problem,
-                "three_pass",
-                Slice(pack, 1),
-                settings,
-                blocks=blocks,
-                threads=threads,
-                **options,
-            )
-        ]
+        options: dict[str, Any] = {
+            "blocks": blocks,
+            "threads": threads,
+            "libraries": self.libraries,
+        }
+        return [launch(problem, "three_pass", Slice(pack, 1), settings, pdl=False, **options)]
 
 
 VARIANTS = {

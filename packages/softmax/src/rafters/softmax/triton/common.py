@@ -7,7 +7,7 @@ Every kernel takes its tensors, then `count` rows of `width` columns, the `sizes
     PACK           every row starts and ends on a multiple of it; 0 if columns are strided
     LOG            log_softmax
     SIGN           the scale's sign, applied as the forward loads; `scale` is then positive
-    FP64_SCALE        `scale` is a float64, too large or too small for float32 arithmetic
+    FP64_SCALE     `scale` is a float64, too large or too small for float32 arithmetic
 """
 
 import triton

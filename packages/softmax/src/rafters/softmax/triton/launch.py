@@ -37,7 +37,6 @@ def _launches(
     """A launch of a kernel whose arguments are those that common.py describes."""
     tensors, pack, scale = problem.tensors, problem.pack, problem.remaining_scale
     unit_strides = all(x.column_stride == 1 for x in tensors)
-    aligned = problem.width % pack == 0 and all(problem.vectorized(pack))
     scalars: list[Scalar] = [
         problem.rows,
         problem.width,
@@ -48,7 +47,7 @@ def _launches(
     constants = {
         "ROWS": rows,
         "COLUMNS": columns,
-        "PACK": pack if aligned else int(unit_strides),
+        "PACK": pack if problem.has_whole_packs else int(unit_strides),
         "LOG": problem.log,
         "SIGN": problem.sign,
         "FP64_SCALE": needs_fp64(scale),

@@ -28,7 +28,7 @@ struct Strip {
   // Rows are a low digit of a warp's, so that the long boxes at a border go to different
   // schedulers.
   __device__ explicit Strip(const Arguments& arguments) : arguments(arguments) {
-    u32 block = blockIdx.x, warp = __shfl_sync(FULL_MASK, warp_index(), 0);
+    u32 block = blockIdx.x, warp = warp_uniform(warp_index());
     head = pop_digit(block, arguments.heads);
     d_split = pop_digit(warp, D_SPLITS);
     u32 row_digit = IS_SEQUENCE ? 0 : pop_digit(warp, arguments.tiles[ROWS]);

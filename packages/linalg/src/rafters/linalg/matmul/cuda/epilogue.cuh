@@ -56,9 +56,9 @@ __device__ inline u32 unscale(Acc& acc, TileCoord coord, const Gemm& gemm, const
   const RowScale rows[] = {of_rows[min(row_of(coord, 0), last_row)],
                            of_rows[min(row_of(coord, 2), last_row)]};
   u32 work = 0;
+// Each iteration covers 16 x 32 elements: half of a tile of repair.cu.
 #pragma unroll
-  for (int first = 0; first < Acc::SIZE;
-       first += 16) {  // 16 x 32 elements: half of a tile of repair.cu
+  for (int first = 0; first < Acc::SIZE; first += 16) {
     u32 nans = 0;
 #pragma unroll
     for (int i = first; i < first + 16; ++i) {
