@@ -78,6 +78,20 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: bool(item.get_closest_marker("large")))  # when the GPU is free
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The largest inputs of named kernels are sized for Hopper. A smaller GPU may refuse them."""
+    import harness
+
+    try:
+        return (yield)
+    except ValueError as error:
+        gpu, most = harness.current_gpu(), harness.H100.shared_bytes_per_block
+        if gpu and gpu.shared_bytes_per_block < most and "this GPU's shared memory" in str(error):
+            pytest.skip("needs Hopper's shared memory")
+        raise
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and every test again
 
@@ -95,6 +109,16 @@ def _seed_and_free(request):
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 28:  # the other workers need it
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """A plan serves a whole size class, so none may outlive or hide a patch of the planning."""
+    from rafters.core.operator import forget_all_plans
+
+    forget_all_plans()
+    yield monkeypatch
+    forget_all_plans()
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def test_each_tile_of_plain_layers(grid, window, dim, dtype):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_shared_gradients_from_several_parts(backend, monkeypatch):
     """Small inputs afford only one partial sum, so more are allowed here."""
-    monkeypatch.setattr("rafters.attention.triton.launch._SCRATCH_SHARE", 10.0)
+    monkeypatch.setattr("rafters.attention.triton.launch._SCRATCH_RATIO", 1)
     call = plain_call((3, 35, 1, 17), 6)
     call.arguments |= {
         "rpb": normal(1, 11),
@@ -157,7 +157,7 @@ def test_natten_agrees(grid, options, dtype):
     function = getattr(pytest.importorskip("natten"), f"na{len(grid)}d")
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
     torch.use_deterministic_algorithms(False)  # `poisoned` set it, and hopper-fna refuses it
-    if len(grid) != 2 and has(Feature.WGMMA):
+    if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
         # A build of NATTEN that is cut down to save hours has only this forward.
         function, call.grads = partial(function, backend="hopper-fna"), []
     theirs = call.results(lambda **a: function(**a, return_lse=True))

@@ -1,6 +1,7 @@
 """The CUDA kernels against the oracle: every option, every kind of split, and models' layers."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from attention_checks import oracle, plain_call, random_call
 from harness import H100, current_gpu, each_dtype, few_or_all, normal
 from rafters.attention.cuda.strip import cost, splits
+from rafters.core.symbolic import specialized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
 
@@ -19,7 +21,10 @@ def test_random_options(seed, monkeypatch):
     rng = random.Random(seed)
 
     def any_split(problem, variant):
-        split = rng.choice(list(splits.candidates(problem, variant)))
+        problem_here = replace(problem, windows=specialized(problem.windows))
+        shapes = splits.block_shapes(problem_here, variant)
+        fitting = [*filter(None, (splits.splitter(problem, variant, shape) for shape in shapes))]
+        split = rng.choice(fitting)(*rng.choice(splits.PREFETCH_AND_WAVES))
         if split.steps > 3 and rng.random() < 0.3:
             return split.tapered(rng.randint(1, 2))
         return split._replace(parts=min(split.parts, rng.randint(1, 3)))

@@ -36,7 +36,7 @@ def chosen(name, q, size, gpu=H100, *, v=None, mask=None):
         (meta(4, 8192, 8, 128), 49, H100, "cuda.strip"),
         (meta(8, 4096, 4, 128, dtype=F32), 65, H100, "triton.halo"),
         (meta(2, 32, 14, 14, 2).movedim(1, -1), 7, H100, "triton.halo"),
-        (meta(128, 56, 56, 2, 32), 7, A100, "triton.halo"),
+        (meta(128, 56, 56, 2, 32), 7, A100, "cuda.strip"),
     ],
 )
 def test_auto_takes_what_measured_faster(q, size, gpu, expected):

@@ -105,7 +105,7 @@ def test_an_unwritable_cache_costs_only_recompiles(program, caplog, monkeypatch)
 
 
 def test_a_users_files_in_the_cache_folder_stay(program, monkeypatch):
-    """cuda.core sweeps old files from `tmp`, and evicts from `entries` when it is full."""
+    """Even as a full cache evicts."""
     monkeypatch.setattr("rafters.core.cache._MAX_BYTES", 1)
     files = [cache_dir() / name for name in ("notes.txt", "tmp/notes.txt", "entries/a/notes.txt")]
     for file in files:
@@ -130,6 +130,26 @@ def test_processes_share_the_cache(program):
         at_once = "".join(pool.map(lambda _: run_python("-c", script), range(2)))
     assert "compiling" in at_once
     assert run_python("-c", script) == f"{len(program.cubin())}\n"
+
+
+def test_a_full_cache_loses_what_was_used_longest_ago(program, monkeypatch, caplog):
+    old, recent, new = (
+        replace(program, settings=(("T", torch.int32), ("STEP", n))) for n in (1, 2, 3)
+    )
+    monkeypatch.setattr("rafters.core.cache._MAX_BYTES", 5 * len(old.cubin()) // 2)
+    os.utime(next(cache_dir().rglob("*.cubin")), (0, 0))
+    for each in (recent, new, recent, new, old):
+        each.cubin()
+    assert compilations(caplog) == 4
+
+
+def test_no_compile_reads_the_cache_and_raises_for_the_rest(program, monkeypatch, caplog):
+    good = program.cubin()
+    monkeypatch.setenv("RAFTERS_NO_COMPILE", "1")
+    assert program.cubin() == good
+    with pytest.raises(CompileError, match=r"RAFTERS_NO_COMPILE is set.*lacks fill for sm_80"):
+        replace(program, arch="sm_80").cubin()
+    assert compilations(caplog) == 1
 
 
 def test_missing_headers_name_their_package(monkeypatch):

@@ -1,6 +1,7 @@
 """Backend choice and plan caching, on a toy operator that needs no plumbing of its own."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from rafters.core import backends
 from rafters.core.backend import Backend, choose
 from rafters.core.operator import Operator
 from rafters.core.plan_cache import MAX_PLANS, PlanCache
+from rafters.core.symbolic import lift
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ planned = []
 
 
 def plan(problem):
-    planned.append(problem)
+    planned.append(problem.size % 3 == 0)
     return lambda x: x**problem.power
 
 
@@ -96,19 +98,45 @@ def test_listing():
         backends("sofmax")
 
 
-def test_a_plan_is_reused_only_for_the_same_layout():
-    x = torch.ones(4, 9)
-    views = [x[:, :4], x[:, 1:5], x[:, :4].T, x[:, :4].contiguous(), x[:, :4].double()]
+def test_planning_runs_once_for_each_class_of_each_signature():
     planned.clear()
-    for view in 2 * views:
-        POWER.call((view,), (7,), "auto")
-    assert len(planned) == len(views)
+    for size in range(1, 50):
+        for dtype in (torch.float32, torch.float64):
+            assert POWER.call((torch.full((size,), 2, dtype=dtype),), (7,), "auto").eq(128).all()
+    assert planned == [False, False, True, True]
 
 
-def test_plans_are_bounded():
-    for size in range(1, MAX_PLANS + 10):
-        POWER.call((torch.ones(size),), (2,), "auto")
-    assert 0 < len(POWER._direct_plans) <= MAX_PLANS
+def test_a_full_cache_drops_its_oldest_plans():
+    cache = PlanCache(lambda tensors, *_: lift(partial, int, tensors[0].shape[0]), [], None)
+    calls = [((torch.ones(size),), (), "auto") for size in range(MAX_PLANS + 10)]
+    plans = [cache.find(*call) or cache.add(*call) for call in calls]
+    assert [plan() for plan in plans] == list(range(len(calls)))
+    assert len(cache) == MAX_PLANS
+    kept = [cache.find(*call) is plan for call, plan in zip(calls[::-1], plans[::-1], strict=True)]
+    assert kept == [True] * MAX_PLANS + [False] * 10
+
+
+def test_a_repeated_call_hides_no_other():
+    def planner(tensors, options, backend):
+        return lift(partial, list, (tensors[0].shape, tensors[0].stride(), tensors[0].data_ptr()))
+
+    cache, memory = PlanCache(planner, [False, True], None), torch.ones(5, 8)
+    x, options = memory[:4, :4], ((1, 2), 0.5)
+    others = [((y,), options, "auto") for y in (memory[:3, :4], x.T, memory[:4, 1:5], x.double())]
+    others += [((x,), own, "auto") for own in (((1,), 0.5), ((1, 2.0), 0.5), ((1, 2), 0.7), (1, 1))]
+    first = cache.add((x,), options, "auto")
+    for other in [*others, ((x,), options, "cuda"), ((None,), options, "auto")]:
+        assert all(cache.find((x,), options, "auto") is first for _ in range(3))
+        assert cache._repeated is not None
+        assert cache.find(*other) is not first
+
+
+def test_signatures_are_bounded():
+    cache, x = PlanCache(lambda *_: int, [False], None), torch.ones(1)
+    for option in range(MAX_PLANS + 1):
+        cache.add((x,), (option,), "auto")
+    assert cache.find((x,), (0,), "auto") is None
+    assert cache.find((x,), (MAX_PLANS - 1,), "auto") is int
 
 
 def test_derivatives_come_from_the_reference():
@@ -160,10 +188,13 @@ def test_a_family_without_kernels_is_named():
 
 
 def test_plans_tell_apart_absent_and_repeated_tensors():
-    cache, x, y = PlanCache(), torch.ones(3), torch.ones(3)
-    calls = {"twice": (x, x, None), "last": (x, None, y), "wider": (x, torch.ones(4), None)}
-    for name, tensors in calls.items():
+    def planner(tensors, *_):
+        return lift(partial, list, tuple(x and x.shape[0] for x in tensors))
+
+    cache, x, y = PlanCache(planner, [False], None), torch.ones(3), torch.ones(4)
+    for tensors in ((x, x, None), (x, None, y)):
         assert cache.find(tensors, ((1, 2),), "auto") is None
-        cache.add(tensors, ((1, 2),), "auto", name)
-    assert [cache.find(tensors, ((1, 2),), "auto") for tensors in calls.values()] == list(calls)
-    assert cache.find(calls["twice"], ((1, 2.0),), "auto") is None
+        cache.add(tensors, ((1, 2),), "auto")
+    assert cache.find((x, y, None), ((1, 2),), "auto")() == [3, 4, None]
+    assert cache.find((y, None, y), ((1, 2),), "auto")() == [4, None, 4]
+    assert cache.find((x, x, None), ((1, 2.0),), "auto") is None

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from harness import A100, H100, SMALL_AMPERE
-from rafters.core.device import Feature
-from rafters.core.tuning import record_of, tuning
+from rafters.core.device import GPUS, Feature
+from rafters.core.tuning import record_of
 
 UNKNOWN = replace(H100, capability=(99, 0))
 
@@ -16,11 +16,17 @@ def test_each_section_names_its_card():
 
 
 @pytest.mark.parametrize("gpu", [A100, SMALL_AMPERE, UNKNOWN], ids=lambda gpu: gpu.arch)
-def test_another_gpu_has_the_same_constants_and_no_feature(gpu):
+def test_another_gpu_has_the_same_constants(gpu):
     def names(gpu):
         return {name: vars(section).keys() for name, section in record_of(gpu).items()}
 
     assert names(gpu) == names(H100)
-    assert not tuning(gpu, "strip_attention").preferred
-    assert tuning(H100, "strip_attention").preferred
-    assert [(H100.has(x), gpu.has(x)) for x in Feature] == [(True, False)] * len(Feature)
+
+
+def test_each_architecture_has_its_features():
+    def features(name):
+        return {feature for feature in Feature if GPUS[name].has(feature)}
+
+    assert features("A100") == features("L40S") == set()
+    assert features("H100 PCIe") == set(Feature)
+    assert features("B200") == features("RTX 5090") == {Feature.CLUSTERS, Feature.PDL}

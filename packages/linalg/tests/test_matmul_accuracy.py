@@ -8,7 +8,7 @@ largest error is up to 1.2 times its bound.
 import pytest
 import torch
 
-from harness import DEVICE, assert_same_bits, each, each_family
+from harness import DEVICE, assert_same_bits, each
 from matmul_checks import DATA, KERNELS, OUTLIER_GROUPS, check, operands, torch_rounding
 from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.linalg import matmul
@@ -79,11 +79,10 @@ def test_the_global_switch_does_not_round_float32(backend, shape):
         assert relative_error(result, a.double() @ b.double()) < 1e-6
 
 
-@each_family
+@each(["cuda.wgmma", "triton", "torch"])
 def test_tf32_needs_no_global_switch(backend):
     a, b = operands(*[512 if DEVICE == "cuda" else 24] * 2, 1024)
     b, exact = b.mT.contiguous().mT, a.double() @ b.double()
-    backend = "cuda.wgmma" if backend == "cuda" else backend
     before = torch.backends.cuda.matmul.fp32_precision
     results = [check(a, b, backend, "tf32")]
     assert torch.backends.cuda.matmul.fp32_precision == before

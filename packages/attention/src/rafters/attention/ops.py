@@ -8,6 +8,7 @@ from torch import Tensor
 from rafters.attention.registration import FORWARD
 from rafters.core.autocast import cast_down
 from rafters.core.backend import AUTO
+from rafters.core.torch_private import is_any_autocast_enabled
 
 Ints = int | Sequence[int]
 Bools = bool | Sequence[bool]
@@ -116,15 +117,12 @@ def attend(
     heads_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and the lse. `heads_first` is the output's order in memory."""
+    if is_any_autocast_enabled():  # the bias keeps its precision
+        q, k, v, *extra = cast_down(*tensors[:3], *tensors[5:])
+        tensors = (q, k, v, *tensors[3:5], *extra)
     options = (*hashable(window), scale, heads_first)
-    return FORWARD[rank].call(_autocast(*tensors), options, backend)  # type: ignore[no-any-return]
+    return FORWARD[rank].call(tensors, options, backend)  # type: ignore[no-any-return]
 
 
 def hashable(window: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple(x) if isinstance(x, list) else x for x in window])
-
-
-def _autocast(q: Any, k: Any, v: Any, rpb: Any, mask: Any, *extra: Any) -> tuple[Any, ...]:
-    """Under autocast, casts the tokens down. The bias keeps its precision."""
-    tokens = cast_down(q, k, v, *extra)
-    return (*tokens[:3], rpb, mask, *tokens[3:])

@@ -1,8 +1,10 @@
 """What a kernel's launcher knows about a call."""
 
-from collections.abc import Callable, Mapping, Sequence
+import ctypes
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -10,7 +12,11 @@ import torch
 from rafters.attention.window import Window
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
+from rafters.core.integers import clamp
 from rafters.core.layout import TensorSpec, contiguous_strides
+from rafters.core.symbolic import lift
+
+_KEYS_PER_COPY = 400  # a window whose products take as long as its tensors' traffic
 
 FORWARD_INPUTS = ("q", "k", "v", "rpb", "mask", "extra_k", "extra_v")
 BACKWARD_INPUTS = (*FORWARD_INPUTS, "out", "lse", "grad", "grad_lse")
@@ -32,6 +38,22 @@ class Problem(BaseProblem):
     @cached_property
     def tensors(self) -> dict[str, TensorSpec | None]:
         return {**self.operands, **self.outputs}
+
+    @property
+    def float32_scale(self) -> float:
+        """Beyond float32's range it is infinite."""
+        return lift(_to_float32, self.scale)
+
+    @cached_property
+    def bucket_bits(self) -> int:
+        """The significant bits of its sizes that a search for tiles sees. Each new bucket costs the
+        host milliseconds, so only a long call repays fine ones: from 2^36, `work` takes 0.5 ms."""
+        work = (
+            prod(self["k"].shape)
+            * self.gqa_group
+            * (_KEYS_PER_COPY + prod(w.size for w in self.windows))
+        )
+        return int(lift(clamp, work.bit_length() // 2 - 14, 3, 6))
 
     @property
     def batches(self) -> int:
@@ -60,6 +82,10 @@ class Problem(BaseProblem):
     @property
     def extra_keys(self) -> int:
         return keys.shape[1] if (keys := self.operands["extra_k"]) else 0
+
+
+def _to_float32(value: float) -> float:
+    return ctypes.c_float(value).value
 
 
 def windows_of(grid: Sequence[int], *options: Sequence[Any]) -> tuple[Window, ...]:
@@ -94,22 +120,18 @@ def specs_of(names: Sequence[str], arguments: Sequence[Any]) -> dict[str, Any]:
     }
 
 
-def base_fields(
-    names: Sequence[str], function: Callable[..., Any], *arguments: Any
-) -> dict[str, Any]:
+def base_fields(names: Sequence[str], *arguments: Any) -> dict[str, Any]:
     """Those of `BaseProblem`, but for the results."""
     tensors = [x for x in arguments[: len(names)] if x is not None]
-    options = arguments[len(names) :]
     return {
         "device": tensors[0].device,
         "gpu": gpu_of(tensors[0].device),
         "inputs": names,
         "dtypes": [x.dtype for x in tensors if x.dtype != torch.bool],
-        "reference": lambda *tensors: function(*tensors, *options),
     }
 
 
-def describe(names: Sequence[str], reference: Callable[..., Any], *arguments: Any) -> Problem:
+def describe(names: Sequence[str], *arguments: Any) -> Problem:
     """From the checked arguments of the forward or the backward."""
     x, query, options = specs_of(names, arguments), arguments[0], arguments[len(names) :]
     if "grad" in x:
@@ -122,5 +144,5 @@ def describe(names: Sequence[str], reference: Callable[..., Any], *arguments: An
         out = dense("out", query.dtype, (*query.shape[:-1], x["v"].shape[-1]), options[5])
         results = [out, TensorSpec.contiguous("lse", torch.float32, query.shape[:-1])]
     windows, scale = windows_of(query.shape[1:-2], *options[:4]), scale_of(query, options[4])
-    outputs, fields = {x.name: x for x in results}, base_fields(names, reference, *arguments)
+    outputs, fields = {x.name: x for x in results}, base_fields(names, *arguments)
     return Problem(x, outputs, windows, scale, results=results, empty=query.numel() == 0, **fields)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rafters.core.integers import ceil_div, clamp
+from rafters.core.integers import bucket, ceil_div, clamp
 
 
 class Window(NamedTuple):
@@ -21,6 +21,10 @@ class Window(NamedTuple):
     def group_length(self, group: int = 0) -> int:
         """Group 0 is the longest."""
         return ceil_div(self.length - group, self.dilation)
+
+    def bucketed(self, bits: int) -> "Window":
+        """On a slightly longer axis, which stands for many in a search for tiles."""
+        return self._replace(length=self.dilation * bucket(self.group_length(), bits))
 
     def tiles(self, side: int) -> int:
         """How many tiles of this side cover the longest group."""

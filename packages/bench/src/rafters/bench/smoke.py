@@ -1,7 +1,6 @@
 """Tries a tiny kernel in each language. Kernels compile on first use, so pip cannot tell."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -30,10 +29,15 @@ def _fault(attempt: Callable[[], object]) -> str | None:
     return None
 
 
+class _UncachedProgram(Program):
+    def cubin(self, *, must_store: bool = False) -> bytes:
+        return self.compile()
+
+
 class _Uncached(CudaLaunch):
     @property
     def program(self) -> Program:
-        return replace(super().program, is_cached=False)
+        return _UncachedProgram(**vars(super().program))
 
 
 def _launch(gpu: Gpu) -> CudaLaunch:

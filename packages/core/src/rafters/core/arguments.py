@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from rafters.core.symbolic import lift
+
 _TYPES = {"i": "int", "I": "u32", "q": "i64", "Q": "u64", "f": "float", "d": "double"}
 
 
@@ -42,7 +44,7 @@ i32, u32, i64, u64, f32, f64 = (functools.partial(_fields, code) for code in _TY
 
 def pack(fields: Sequence[Field]) -> bytes:
     _, codes, values = zip(*fields, strict=True)
-    return struct.pack(_padded("".join(codes)), *chain.from_iterable(values))
+    return lift(struct.Struct(_padded("".join(codes))).pack, *chain.from_iterable(values))
 
 
 def _padded(layout: str) -> str:

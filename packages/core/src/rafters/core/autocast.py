@@ -15,11 +15,13 @@ def cast_down(*tensors: Any) -> tuple[Any, ...]:
         kind = "cuda" if first.is_cuda else first.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
-            return tuple(
-                x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in KERNEL_DTYPES else x
-                for x in tensors
-            )
+            return tuple([_cast(x, dtype) for x in tensors])
     return tensors
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    differs = isinstance(x, torch.Tensor) and x.dtype != dtype and x.dtype in KERNEL_DTYPES
+    return x.to(dtype) if differs else x
 
 
 def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:

@@ -29,7 +29,6 @@ class BaseProblem:
     results: Sequence[TensorSpec]  # those that it allocates
     dtypes: Sequence[torch.dtype]  # that a kernel must support
     empty: bool  # whether there is nothing to compute
-    reference: Callable[..., Any]  # the results in plain PyTorch, from the call's tensors
 
 
 P = TypeVar("P", bound=BaseProblem)
@@ -40,15 +39,16 @@ class Backend(Generic[P]):
     """A row of a dispatch table."""
 
     name: str
-    plan: Callable[[P], Plan | Callable[..., Any]]
-    """A row that is not a kernel of ours returns a function of the call's tensors."""
+    plan: Callable[[P], Plan | Callable[..., Any] | None]
+    """None stands for the operator's `reference`. A function takes the call's tensors, and serves a
+    whole size class."""
     refusal: Callable[[P], str | None] = lambda _: None
     """Why it cannot serve a problem, beyond its family's reasons; None if it can."""
     preferred: Callable[[P], bool] = lambda _: True
     """Whether it beats the rows below it."""
 
 
-TORCH: Backend[Any] = Backend("torch", lambda problem: problem.reference)
+TORCH: Backend[Any] = Backend("torch", lambda _: None)
 
 
 def kernel_row(
@@ -59,8 +59,8 @@ def kernel_row(
 ) -> Backend[P]:
     """Builds every `Plan`. The callbacks never see an empty problem; the first refusal counts."""
 
-    def plan(p: P) -> Plan | Callable[..., Any]:
-        return p.reference if p.empty else Plan(p.device, p.inputs, p.results, launches(p))
+    def plan(p: P) -> Plan | None:
+        return None if p.empty else Plan(p.device, p.inputs, p.results, launches(p))
 
     def first_refusal(p: P) -> str | None:
         return None if p.empty else next(filter(None, (refusal(p) for refusal in refusals)), None)
@@ -97,17 +97,16 @@ def _family_refusal(family: str, problem: BaseProblem) -> str | None:
     for dtype in problem.dtypes:
         if dtype not in KERNEL_DTYPES:
             return f"it takes float32, float16 and bfloat16, not {dtype}"
-    if family == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return "triton is not installed"
-        if is_interpreting() and device.type in ("cpu", "cuda"):
-            return None
+    if family == "triton" and importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    if gpu and gpu.capability >= _OLDEST_CAPABILITY:
+        return None
+    if family == "triton" and is_interpreting() and device.type in ("cpu", "cuda"):
+        return None
     if gpu is None:
         or_else = " (or TRITON_INTERPRET=1)" if family == "triton" else ""
         return f"it needs tensors on an NVIDIA GPU{or_else}, not on {device}"
-    if gpu.capability < _OLDEST_CAPABILITY:
-        return f"it needs sm_80 or newer, and this GPU is {gpu.arch}"
-    return None
+    return f"it needs sm_80 or newer, and this GPU is {gpu.arch}"
 
 
 def refusal(row: Backend[P], problem: P) -> str | None:
@@ -128,21 +127,26 @@ def candidates(table: Sequence[Backend[P]], name: object) -> list[Backend[P]]:
     return rows
 
 
-def choose(table: Sequence[Backend[P]], name: str, problem: P) -> Backend[P]:
-    """Of the rows under `name` that serve the problem: the first preferred one, else the first."""
+def choose(
+    table: Sequence[Backend[P]], name: str, problem: P, passed_over: dict[str, str] | None = None
+) -> Backend[P]:
+    """Of the rows under `name` that serve the problem: the first preferred one, else the first.
+    `passed_over` gets the reason against each other row that was considered."""
+    reasons, serving = {} if passed_over is None else passed_over, []
     if name == AUTO and problem.gpu is None:
-        name = "torch"
-    serving, reasons = [], []
+        name, reasons["every kernel"] = "torch", f"the tensors are on {problem.device}"
     for row in candidates(table, name):
         if reason := refusal(row, problem):
-            reasons.append(reason)
+            reasons[row.name] = reason
         elif row.preferred(problem):
             return row
         else:
+            reasons[row.name] = "another is expected to be faster on this input"
             serving.append(row)
     if serving:
+        del reasons[serving[0].name]
         return serving[0]
     raise ValueError(
-        f"backend={name!r} cannot serve this input: {'; '.join(dict.fromkeys(reasons))}. "
+        f"backend={name!r} cannot serve this input: {'; '.join(dict.fromkeys(reasons.values()))}. "
         "backend='auto' serves it"
     )

@@ -1,19 +1,15 @@
-"""The disk cache of compiled kernels. No failure here costs more than a recompile."""
+"""The disk cache of compiled kernels: a file for each, which anyone may copy or read."""
 
 import contextlib
 import hashlib
-import logging
 import os
-from collections.abc import Callable
+import uuid
 from pathlib import Path
 
-# cuda.core's cache deletes files below the folder that it is given, and `cache_dir()` may be a
-# folder that the user shares with other things.
+# `cache_dir()` may be a folder that the user shares with other things.
 _OWN_SUBFOLDER = "rafters-cubins"
 _MAX_BYTES = 1 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-_log = logging.getLogger("rafters")
 
 
 def cache_dir() -> Path:
@@ -24,22 +20,31 @@ def cache_dir() -> Path:
     return Path(os.path.expanduser(chosen))
 
 
-def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
-    """The bytes stored under `key`, built and stored first if they are missing or damaged."""
-    from cuda.core.utils import FileStreamProgramCache
-
-    folder = cache_dir() / _OWN_SUBFOLDER
-    with contextlib.suppress(OSError, KeyError):
-        entry: bytes = FileStreamProgramCache(folder)[key]
-        payload = entry[:-_DIGEST_BYTES]
-        if entry == _sealed(key, payload):
+def load(key: bytes) -> bytes | None:
+    """None if the entry is missing, unreadable or damaged."""
+    with contextlib.suppress(OSError):
+        entry = _file(key).read_bytes()
+        if entry == _sealed(key, payload := entry[:-_DIGEST_BYTES]):
             return payload
-    payload = build()
-    try:
-        FileStreamProgramCache(folder, max_size_bytes=_MAX_BYTES)[key] = _sealed(key, payload)
-    except OSError as error:
-        _log.info("cannot write to the kernel cache: %s", error)
-    return payload
+    return None
+
+
+def store(key: bytes, payload: bytes) -> None:
+    """Raises OSError. A full cache loses the entries that were used longest ago."""
+    file, draft = _file(key), _file(uuid.uuid4().bytes)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft.write_bytes(_sealed(key, payload))
+    draft.replace(file)
+    with contextlib.suppress(OSError):  # another process is evicting too, or owns the file
+        entries = [(other, other.stat()) for other in file.parent.glob("*.cubin")]
+        room = _MAX_BYTES
+        for other, status in sorted(entries, key=lambda entry: -entry[1].st_atime):
+            if (room := room - status.st_size) < 0 and other != file:
+                other.unlink()
+
+
+def _file(key: bytes) -> Path:
+    return cache_dir() / _OWN_SUBFOLDER / f"{key.hex()}.cubin"
 
 
 def _sealed(key: bytes, payload: bytes) -> bytes:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from rafters.core.symbolic import lift
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST_FLOAT = 1.7976931348623157e308
 
@@ -70,4 +72,4 @@ def checked_finite(name: str, value: Any) -> float:
     number: Any = value if is_plain else float(value)
     if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
         raise ValueError(f"{name} must be finite, got {value!r}")
-    return float(value)
+    return lift(float, number) + 0.0  # -0 and 0 share a plan, so they must give the same bits

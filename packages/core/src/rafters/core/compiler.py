@@ -1,21 +1,25 @@
 """CUDA C++ to cubin, through NVRTC. Needs no GPU.
 
-`cuda.core` is imported on first use: it takes a while, and it patches `rlcompleter`.
+`cuda.core` is imported only to compile: it takes a while, and it patches `rlcompleter`.
+
 """
 
 import hashlib
 import logging
 import os
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from rafters.core.cache import cached
+from rafters.core import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
+
+_STANDARD = "c++20"
 
 Setting = bool | int | tuple[int, ...] | torch.dtype
 
@@ -32,10 +36,12 @@ _CUDA_TYPES = {
 }
 
 _log = logging.getLogger("rafters")
+_importing = threading.Lock()
 
 
 class CompileError(RuntimeError):
-    """NVRTC rejected a kernel. The message holds its log."""
+    """NVRTC rejected a kernel, and the message holds its log; or `RAFTERS_NO_COMPILE` forbids
+    it."""
 
 
 @dataclass(frozen=True)
@@ -54,47 +60,68 @@ class Program:
     settings: tuple[tuple[str, Setting], ...]
     libraries: tuple[str, ...] = ()
     checks: str = ""  # C++ that follows the file
-    is_cached: bool = True
 
-    def cubin(self) -> bytes:
+    def cubin(self, *, must_store: bool = False) -> bytes:
         """The machine code, from the disk cache if it is there."""
-        import cuda.core
-        from cuda.core.utils import make_program_cache_key
-
-        code = "".join(f"#define RAFTERS_USES_{name.upper()}\n" for name in self.libraries)
-        # A profiler finds the source by this name. Without it, checkouts share cache entries.
-        lineinfo = os.environ.get("RAFTERS_LINEINFO", "0") not in ("", "0")
-        name = self.source.resolve().as_posix() if lineinfo else self.source.name
-        code += f'{_prelude(dict(self.settings))}#line 1 "{name}"\n'
-        code += f'{self.source.read_text(encoding="utf-8")}\n#line 1 "launch"\n{self.checks}'
-        library_dirs = [_library_dir(name) for name in self.libraries]
-        own_dirs = [INCLUDE_DIR, self.source.parent]
-
-        def options(include_dirs: list[Path]) -> cuda.core.ProgramOptions:
-            return cuda.core.ProgramOptions(
-                name=self.source.name,
-                arch=self.arch,
-                std="c++20",
-                lineinfo=lineinfo or None,
-                include_path=[str(folder) for folder in include_dirs],
+        key = self._key()
+        if (cubin := cache.load(key)) is not None:
+            return cubin
+        if _is_set("RAFTERS_NO_COMPILE"):
+            raise CompileError(
+                f"RAFTERS_NO_COMPILE is set, and {cache.cache_dir()} lacks {self.kernel} for "
+                f"{self.arch} with {dict(self.settings)}. Make this call under "
+                "rafters.core.precompile, with the same versions of rafters and CUDA"
             )
+        cubin = self.compile()
+        try:
+            cache.store(key, cubin)
+        except OSError as error:
+            if must_store:
+                raise
+            _log.info("cannot write to the kernel cache: %s", error)
+        return cubin
 
-        def build() -> bytes:
-            _log.info("compiling %s for %s: %s", self.kernel, self.arch, dict(self.settings))
-            program = cuda.core.Program(code, "c++", options(own_dirs + library_dirs))
-            try:
-                return bytes(program.compile("cubin").code)
-            except Exception as error:  # cuda.core does not export its error classes
-                raise CompileError(f"{self.source} does not compile: {error}") from None
+    def compile(self) -> bytes:
+        with _importing:  # a second thread could otherwise get it half imported
+            import cuda.core
 
-        key = make_program_cache_key(
-            code=code,
-            code_type="c++",
-            options=options(library_dirs),
-            target_type="cubin",
-            extra_digest=_headers_digest(code, self.source.parent, library_dirs),
+        _log.info("compiling %s for %s: %s", self.kernel, self.arch, dict(self.settings))
+        folders = [INCLUDE_DIR, self.source.parent, *map(_library_dir, self.libraries)]
+        options = cuda.core.ProgramOptions(
+            name=self.source.name,
+            arch=self.arch,
+            std=_STANDARD,
+            lineinfo=_is_set("RAFTERS_LINEINFO") or None,
+            include_path=[str(folder) for folder in folders],
         )
-        return cached(key, build) if self.is_cached else build()
+        program = cuda.core.Program(self._code(), "c++", options)
+        try:
+            return bytes(program.compile("cubin").code)
+        except Exception as error:  # cuda.core does not export its error classes
+            raise CompileError(f"{self.source} does not compile: {error}") from None
+
+    def _code(self) -> str:
+        code = "".join(f"#define RAFTERS_USES_{name.upper()}\n" for name in self.libraries)
+        # A profiler finds the source by this name. Without it, machines share cache entries.
+        name = self.source.resolve().as_posix() if _is_set("RAFTERS_LINEINFO") else self.source.name
+        code += f'{_prelude(dict(self.settings))}#line 1 "{name}"\n'
+        return code + f'{self.source.read_text(encoding="utf-8")}\n#line 1 "launch"\n{self.checks}'
+
+    def _key(self) -> bytes:
+        """Covers the code, our headers, and the header that holds each library's version. PyTorch's
+        CUDA version stands for NVRTC's, which it pins: asking NVRTC would load 100 MB."""
+        code = self._code()
+        files = [*included_headers(code, self.source.parent, {})]
+        for folder in map(_library_dir, self.libraries):
+            files += [*folder.glob("cub/version.cuh"), *folder.glob("cuda_runtime_api.h")]
+        digest = hashlib.sha256(f"{torch.version.cuda} {self.arch} {_STANDARD} {code}".encode())
+        for file in files:
+            digest.update(file.name.encode() + b"\0" + file.read_bytes())
+        return digest.digest()
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def _prelude(settings: Mapping[str, Setting]) -> str:
@@ -136,14 +163,3 @@ def included_headers(code: str, folder: Path, found: dict[Path, None]) -> dict[P
             found[file] = None
             included_headers(file.read_text(encoding="utf-8"), file.parent, found)
     return found
-
-
-def _headers_digest(code: str, source_dir: Path, library_dirs: list[Path]) -> bytes:
-    """Covers the content of our headers, and of the header that holds each library's version."""
-    files = [*included_headers(code, source_dir, {})]
-    for folder in library_dirs:
-        files += [*folder.glob("cub/version.cuh"), *folder.glob("cuda_runtime_api.h")]
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.name.encode() + b"\0" + file.read_bytes())
-    return digest.digest()

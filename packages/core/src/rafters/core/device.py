@@ -24,7 +24,7 @@ class Feature(Enum):
     FP64_MMA = "the float64 mma of shape m16n8k8"
 
 
-_FEATURES = {(9, 0): frozenset(Feature)}  # by compute capability: those that our kernels use there
+_PORTABLE = (Feature.CLUSTERS, Feature.PDL)  # from sm_90 on. Our kernels use the rest on it alone.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Gpu:
     shared_bytes_per_sm: int
 
     def has(self, feature: Feature) -> bool:
-        return feature in _FEATURES.get(self.capability, ())
+        return self.capability >= (9, 0) if feature in _PORTABLE else self.capability == (9, 0)
 
     @property
     def arch(self) -> str:
@@ -53,8 +53,10 @@ class Gpu:
         """Of blocks that fill an SM each. It lies in one GPC, and a cut-down GPU's are small."""
         if not self.has(Feature.CLUSTERS):
             return 1
-        has_large_gpc = self.sm_count > _MAX_GPCS * (MAX_CLUSTER - 1)
-        return MAX_CLUSTER if has_large_gpc else _PORTABLE_CLUSTER
+        # Only the data-centre chips have GPCs of 16 SMs, and then one of their eight must be whole.
+        if self.capability[0] in (9, 10) and self.sm_count > _MAX_GPCS * (MAX_CLUSTER - 1):
+            return MAX_CLUSTER
+        return _PORTABLE_CLUSTER
 
     def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks an SM holds at once. Exact for blocks of whole warpgroups."""
@@ -66,9 +68,31 @@ class Gpu:
 
 
 GPUS = {
-    "H100": Gpu(0, (9, 0), sm_count=132, threads_per_sm=2048, shared_bytes_per_sm=233_472),
-    "A100": Gpu(0, (8, 0), sm_count=108, threads_per_sm=2048, shared_bytes_per_sm=167_936),
+    name: Gpu(0, capability, sm_count, threads_per_sm, shared_kib * 1024)
+    for capability, threads_per_sm, shared_kib, sm_counts in (
+        ((8, 0), 2048, 164, {"A100": 108, "A30": 56}),
+        ((8, 6), 1536, 100, {"A10": 72, "A40": 84, "RTX 3090": 82}),
+        ((8, 9), 1536, 100, {"L4": 58, "L40S": 142, "RTX 4090": 128}),
+        ((9, 0), 2048, 228, {"H100": 132, "H200": 132, "H100 PCIe": 114, "H20": 78}),
+        ((9, 0), 2048, 228, {"H100 MIG 1g": 16}),
+        ((10, 0), 2048, 228, {"B200": 148}),
+        ((10, 3), 2048, 228, {"B300": 148}),
+        ((12, 0), 1536, 100, {"RTX 5090": 170, "RTX PRO 6000": 188}),
+    )
+    for name, sm_count in sm_counts.items()
 }
+"""Those that can be planned for by name, from NVIDIA's data sheets."""
+
+
+def gpu_named(name: str | None) -> Gpu:
+    """One of `GPUS`, or for None the current one."""
+    has_gpu = name is None and torch.cuda.is_available()
+    if has_gpu and (gpu := gpu_of(torch.device("cuda", torch.cuda.current_device()))):
+        return gpu
+    if not isinstance(name, str) or name not in GPUS:
+        problem = "needs a GPU, and there is none" if name is None else "is unknown"
+        raise ValueError(f"gpu={name!r} {problem}; use one of {', '.join(GPUS)}")
+    return GPUS[name]
 
 
 @functools.cache

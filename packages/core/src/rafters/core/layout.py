@@ -63,6 +63,12 @@ class TensorSpec:
         """Whether every 16 bytes of a row can be read in one access."""
         return self.misalignment == 0 and self.has_packed_rows
 
+    def expand(self, shape: Sequence[int]) -> Self:
+        """As `Tensor.expand`."""
+        return replace(
+            self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.steps
+        )
+
     def along(self, dim: int) -> Self:
         """With axis `dim` moved last. As in PyTorch, a scalar is a row of one."""
         shape, strides = ((*without(x, dim), (x or [1])[dim]) for x in (self.shape, self.strides))

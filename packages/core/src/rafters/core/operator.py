@@ -3,11 +3,12 @@
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, Generic
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 import rafters
 from rafters.core.axes import Axes
@@ -15,12 +16,21 @@ from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
 from rafters.core.out import writing_out
 from rafters.core.plan import Plan
 from rafters.core.plan_cache import Options, PlanCache, Tensors
-from rafters.core.torch_private import escapes_guards, is_intercepted, is_transformed, plain_apply
+from rafters.core.symbolic import lift
+from rafters.core.torch_private import (
+    escapes_guards,
+    is_intercepted,
+    is_transformed,
+    plain_function,
+)
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _library = torch.library.Library("rafters", "FRAGMENT")
 _operators: dict[str, "Operator[Any]"] = {}
+
+observers: list[Callable[["Operator[Any]", Tensors, Options, str], None]] = []
+"""Each is told of every call, on any thread, whose tensors are real or meta tensors."""
 
 
 class Operator(Generic[P]):
@@ -34,6 +44,9 @@ class Operator(Generic[P]):
     - `fake` returns empty results.
     - `reference` returns the results, in plain differentiable PyTorch.
     - `axes` says how a call on DTensors can be split. A backward needs none: it sees local tensors.
+
+    `check`, `describe` and the table see symbols for sizes, and for the `varying` options. They are
+    traced, so they must depend on nothing but their arguments and what `setting` reads.
 
     `setup_context` and `backward` are those of `torch.library.register_autograd`. An operator
     without them is differentiated through `reference`: that is how second derivatives work.
@@ -59,19 +72,22 @@ class Operator(Generic[P]):
         backward: Callable[..., Any] | None = None,
         differentiable: bool = True,
         in_place: bool = False,
-        new_cache: Callable[[], PlanCache] = PlanCache,
+        varying: Sequence[str] = (),
+        setting: Callable[[], Hashable] | None = None,
     ) -> None:
-        self.table, self._in_place = table, in_place
+        self.name, self.table, self._in_place = name, table, in_place
         self._check, self._describe, self._reference = check, describe, reference
-        self._fake, self._axes, self._new_cache = fake, axes, new_cache
-        self.forget_plans()
+        self._fake, self._axes, self._setting = fake, axes, setting
         self._tensor_names = tensor_names(schema)
         self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
+        options = re.findall(r"(\w+), ", schema.partition("->")[0])[self._tensor_count :]
+        self._varying = [option in varying for option in options]
+        self.forget_plans()
 
         _library.define(name + schema)
         _library.impl(name, self._run, "CompositeExplicitAutograd")
         self.op = getattr(torch.ops.rafters, name).default
-        torch.library.register_fake(self.op, lambda *args: fake(*args[:-1]), lib=_library)
+        torch.library.register_fake(self.op, self._run_fake, lib=_library)
         self._record = None
         if differentiable and not self._has_out:
             if setup_context is None or backward is None:
@@ -85,18 +101,21 @@ class Operator(Generic[P]):
         _operators[name] = self
 
     def call(self, tensors: Tensors, options: Options, backend: str) -> Any:
-        if is_compiling() or escapes_guards():
+        if is_dynamo_compiling() or observers or escapes_guards():
             return self._dispatch(tensors, options, backend)
         if (function := self._direct_plans.find(tensors, options, backend)) is None:
             if is_intercepted() or not all(map(_is_plain, tensors)):
                 return self._dispatch(tensors, options, backend)
-            function = self._bind_with_autograd(tensors, options, backend)
-            self._direct_plans.add(tensors, options, backend, function)
+            self._checked(tensors, options, backend)
+            function = self._direct_plans.add(tensors, options, backend)
         return function(*tensors)
+
+    def describe(self, tensors: Tensors, options: Options, backend: str) -> P:
+        return self._describe(*tensors, *self._checked(tensors, options, backend))
 
     def select(self, tensors: Tensors, options: Options, backend: str) -> tuple[Backend[P], P]:
         """The row of the table that serves a call, and the problem it is given."""
-        problem = self._describe(*tensors, *self._checked(tensors, options, backend))
+        problem = self.describe(tensors, options, backend)
         return choose(self.table, backend, problem), problem
 
     def refusals(self, tensors: Tensors, options: Options) -> dict[str, str | None]:
@@ -105,7 +124,8 @@ class Operator(Generic[P]):
         return {row.name: refusal(row, problem) for row in self.table}
 
     def forget_plans(self) -> None:
-        self._direct_plans, self._dispatched_plans = self._new_cache(), self._new_cache()
+        self._direct_plans = PlanCache(self._bind_with_autograd, self._varying, self._setting)
+        self._dispatched_plans = PlanCache(self._bind, self._varying, self._setting)
 
     def _checked(self, tensors: Tensors, options: Options, backend: str) -> Options:
         if not isinstance(backend, str) or backend != AUTO:
@@ -114,7 +134,9 @@ class Operator(Generic[P]):
 
     def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
         row, problem = self.select(tensors, options, backend)
-        plan = row.plan(problem)
+        if (plan := row.plan(problem)) is None:
+            checked = self._check(*tensors, *options)
+            plan = lift(partial, _with_options, self._reference, checked)
         run = plan.bind() if isinstance(plan, Plan) else plan
         if not self._has_out:
             return run
@@ -124,19 +146,33 @@ class Operator(Generic[P]):
         self, tensors: Tensors, options: Options, backend: str
     ) -> Callable[..., Any]:
         run = self._bind(tensors, options, backend)
-        if not self._record or not any(x is not None and x.requires_grad for x in tensors):
+        needs_grad = any(x is not None and x.requires_grad for x in tensors)
+        if not (self._record and needs_grad and torch.is_grad_enabled()):
             return run
-        record, rest = self._record, (*self._checked(tensors, options, backend), backend)
-        return lambda *xs: record(*xs, (run, rest)) if torch.is_grad_enabled() else run(*xs)
+        rest = (*self._checked(tensors, options, backend), backend)
+        return lift(partial, _with_autograd, self._record, (run, rest))
 
     def _run(self, *args: Any) -> Any:
         """What the dispatcher calls."""
+        call = self.observed(args)
+        plans = self._dispatched_plans
+        if (function := plans.find(*call)) is None:
+            self._checked(*call)
+            function = plans.add(*call)
+        return function(*call[0])
+
+    def _run_fake(self, *args: Any) -> Any:
+        if type(args[0]) in _PLAIN_TYPES:  # a meta tensor, and no tracer's
+            self.observed(args)
+        return self._fake(*args[:-1])
+
+    def observed(self, args: tuple[Any, ...]) -> tuple[Tensors, Options, str]:
+        """Tells the observers of a call with the schema's arguments, and returns it in parts."""
         options = tuple(tuple(o) if type(o) is list else o for o in args[self._tensor_count : -1])
         call = args[: self._tensor_count], options, args[-1]
-        if (function := self._dispatched_plans.find(*call)) is None:
-            function = self._bind(*call)
-            self._dispatched_plans.add(*call, function)
-        return function(*call[0])
+        for observe in observers:
+            observe(self, *call)
+        return call
 
     def _save_inputs(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*inputs[: self._tensor_count])
@@ -173,7 +209,17 @@ class Operator(Generic[P]):
                 f"backend={backend!r} cannot run under torch.func or forward-mode "
                 "differentiation. backend='auto' can"
             )
+        if not is_compiling():
+            self.observed((*tensors, *options, backend))
         return self._reference(*tensors, *options)
+
+
+def _with_options(function: Callable[..., Any], options: Options, *tensors: Any) -> Any:
+    return function(*tensors, *options)
+
+
+def _with_autograd(record: Callable[..., Any], pair: Any, *tensors: Any) -> Any:
+    return record(*tensors, pair)
 
 
 def tensor_names(schema: str) -> list[str]:
@@ -184,12 +230,17 @@ def _is_plain(x: torch.Tensor | None) -> bool:
     """Whether it is absent, or an ordinary tensor whose values lie in memory."""
     if x is None:
         return True
-    if type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_nested:
+    if type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_nested or x.is_meta:
         return False
     try:
-        return x.data_ptr() != 0  # not empty, meta, or autograd's lazy zeros
+        return x.data_ptr() != 0  # not empty, or autograd's lazy zeros
     except RuntimeError:  # sparse or batched
         return False
+
+
+def is_eager(a: Any, b: Any) -> bool:
+    """Whether nothing but PyTorch's kernels and autograd would see a call on two such arguments."""
+    return not (is_compiling() or is_intercepted()) and _is_plain(a) and _is_plain(b)
 
 
 def _is_distributed(x: torch.Tensor | None) -> bool:
@@ -212,8 +263,13 @@ def _autograd_function(
         setup_context(ctx, tensors + rest, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return plain_apply(type(f"rafters_{name}", (torch.autograd.Function,), methods))
+    return plain_function(f"rafters_{name}", forward, backward)
+
+
+def forget_all_plans() -> None:
+    """For whoever changes what plans depend on, such as a tuning record."""
+    for operator in _operators.values():
+        operator.forget_plans()
 
 
 def backends(operator: str) -> tuple[str, ...]:

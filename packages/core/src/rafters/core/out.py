@@ -1,12 +1,14 @@
 """What every `out=` argument promises."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from rafters.core.checks import check_tensor
 from rafters.core.plan_cache import Tensors
+from rafters.core.symbolic import lift
 
 
 def check_out(out: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -38,10 +40,10 @@ def writing_out(
             "pass a tensor from torch.empty"
         )
     out_bytes = _extent(like[-1])
-    inputs = [(i, _extent(x)) for i, x in enumerate(like[:-1]) if x is not None and out_bytes]
+    inputs = tuple((i, _extent(x)) for i, x in enumerate(like[:-1]) if x is not None and out_bytes)
     twin = 0 if in_place and _steps(like[0]) == _steps(like[-1]) else None
 
-    def guarded(*tensors: torch.Tensor) -> None:
+    def guarded(run: Any, out_bytes: int, inputs: Any, *tensors: torch.Tensor) -> None:
         out = tensors[-1]
         address = out.data_ptr()
         for i, input_bytes in inputs:
@@ -54,7 +56,7 @@ def writing_out(
         run(*tensors)
         torch.autograd.graph.increment_version(out)
 
-    return guarded
+    return lift(partial, guarded, run, out_bytes, inputs)
 
 
 def _steps(x: torch.Tensor) -> list[int]:
@@ -64,7 +66,7 @@ def _steps(x: torch.Tensor) -> list[int]:
 def _extent(x: torch.Tensor) -> int:
     """The bytes from its first element through its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.element_size() if x.numel() else 0
+    return (last + 1) * x.dtype.itemsize if x.numel() else 0
 
 
 def _may_overlap_itself(x: torch.Tensor) -> bool:

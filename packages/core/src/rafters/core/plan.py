@@ -1,15 +1,15 @@
-"""`Plan`: all that a call allocates and launches, worked out once for its layout and options."""
+"""`Plan`: all that a call allocates and launches, worked out once for its size class."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from rafters.core.launch import Launch
 from rafters.core.layout import TensorSpec
+from rafters.core.symbolic import function_from, lift
 from rafters.core.table import Table
 from rafters.core.torch_private import cuda_allocator, current_device_getter
 
@@ -33,44 +33,44 @@ class Plan:
     launches: Sequence[Launch]
 
     def bind(self) -> Callable[..., Any]:
-        """Compiles and loads the kernels. The function takes a call's tensors."""
-        is_cuda = self.device.type == "cuda"
-        index = self.device.index if is_cuda else -1
-        current_device = current_device_getter() if is_cuda else None
-        fixed: dict[str | None, Any] = {}
-        allocators = {x.name: allocator(x, self.device) for x in self.results}
-        for x in (x for launch in self.launches for x in launch.tensors):
-            if x is None or isinstance(x, Table):
-                fixed[x.name if x else None] = x.on(self.device) if x else None
-            elif x.name not in self.inputs and x.name not in allocators:
-                allocators[x.name] = allocator(x, self.device)
+        """Compiles and loads the kernels. The function takes a call's tensors. Every call runs it,
+        so it is generated without loops, as Inductor's wrappers are."""
+        index = self.device.index if self.device.type == "cuda" else -1
+        names: dict[str, Any] = {"device": torch.cuda.device}
+        variables = {name: f"t{i}" for i, name in enumerate(self.inputs)}
+        inputs, lines, sizes = [*variables.values()], [], {}
 
-        def picker(specs: Sequence[TensorSpec | None]) -> Callable[..., Any]:
-            names = [*self.inputs, *fixed, *allocators]
-            return itemgetter(*(names.index(x.name if x else None) for x in specs))
+        def variable(x: TensorSpec | None) -> str:
+            if x is not None and x.name not in variables:
+                variables[x.name] = t = f"t{len(variables)}"
+                if isinstance(x, Table):
+                    names[t] = x.on(self.device)
+                else:
+                    names[f"new_{t}"], names[f"dtype_{t}"] = _allocator(x, self.device), x.dtype
+                    sizes.update({f"shape_{t}": x.shape, f"strides_{t}": x.strides})
+                    lines.append(f"{t} = new_{t}(shape_{t}, strides_{t}, dtype_{t})")
+            return "None" if x is None else variables[x.name]
 
+        results = ", ".join(map(variable, self.results))
+        tensors = [", ".join(map(variable, launch.tensors)) for launch in self.launches]
         with torch.cuda.device(index):
-            steps = [(launch.bind(), picker(launch.tensors)) for launch in self.launches]
-        constants, new_tensors = tuple(fixed.values()), tuple(allocators.values())
-        pick_results = picker(self.results) if self.results else lambda _: None
-
-        def run(*inputs: torch.Tensor | None) -> Any:
-            if current_device and current_device() != index:
-                with torch.cuda.device(index):
-                    return run(*inputs)
-            tensors = inputs + constants
-            for new_tensor in new_tensors:
-                tensors += (new_tensor(),)
-            for launch, pick in steps:
-                launch(pick(tensors))
-            return pick_results(tensors)
-
-        return run
+            for i, launch in enumerate(self.launches):
+                names[f"launch{i}"], sizes[f"sizes{i}"] = launch.bind()
+                lines.append(f"launch{i}(sizes{i}, ({tensors[i]},))")
+        parameters = ", ".join([*sizes, *inputs])
+        if index >= 0:
+            names["current_device"] = current_device_getter()
+            again = f"with device({index}): return run_plan({parameters})"
+            lines[:0] = f"if current_device() != {index}:", f" {again}"
+        run = function_from("run_plan", parameters, [*lines, f"return {results}"], names)
+        return lift(partial, run, *sizes.values())
 
 
-def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], torch.Tensor]:
-    """On a GPU, the function must be called while that is the current device."""
-    new = partial(torch.empty_strided, spec.shape, spec.strides, dtype=spec.dtype, device=device)
-    if device.type == "cuda":
-        new = partial(cuda_allocator(), spec.shape, spec.strides, spec.dtype)
-    return (lambda: new().zero_()) if isinstance(spec, Zeroed) else new
+def _allocator(spec: TensorSpec, device: torch.device) -> Callable[..., torch.Tensor]:
+    """From shape, strides and dtype to a tensor. On a GPU, that must be the current device."""
+
+    def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    empty = cuda_allocator() if device.type == "cuda" else anywhere
+    return (lambda *layout: empty(*layout).zero_()) if isinstance(spec, Zeroed) else empty

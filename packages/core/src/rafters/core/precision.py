@@ -1,8 +1,8 @@
 """PyTorch's global switches for float32 products. They are read here, and never set."""
 
-from rafters.core.torch_private import constant_when_traced, float32_matmul_precision
+from rafters.core.torch_private import constant_when_traced, float32_matmul_precision_getter
 
-_LIBRARIES = {"cuda": "cuda", "cpu": "mkldnn"}
+_LIBRARIES = {"cuda": "cuda", "meta": "cuda", "cpu": "mkldnn"}  # `precompile` plans for a GPU
 _TRUE_FLOAT32 = ("none", "ieee")
 
 
@@ -10,4 +10,4 @@ _TRUE_FLOAT32 = ("none", "ieee")
 def torch_rounds_float32(device_type: str) -> bool:
     """Whether `torch.matmul` may round float32 operands to TF32 or bfloat16 there."""
     library = _LIBRARIES.get(device_type)
-    return library is not None and float32_matmul_precision(library) not in _TRUE_FLOAT32
+    return library is not None and float32_matmul_precision_getter(library)() not in _TRUE_FLOAT32

@@ -1,14 +1,17 @@
 """Small read-only tensors that an operator brings with it."""
 
 import functools
+from ctypes import byref, c_int, c_size_t
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 
 from rafters.core.device import gpu_of
-from rafters.core.driver import checked, enter_context
+from rafters.core.driver import check, driver, ensure_context, result_of
 from rafters.core.layout import TensorSpec
+
+_CAPTURE_MODE_RELAXED, _STREAM_NON_BLOCKING = 2, 1
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,15 @@ class Table(TensorSpec):
 
 @functools.cache
 def _upload(entries: bytes, device: int) -> int:
-    from cuda.bindings import driver
-
-    enter_context(device)
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    former_mode = checked(*driver.cuThreadExchangeStreamCaptureMode(relaxed))
-    stream = checked(*driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    ensure_context(device)
+    cuda, mode, size = driver(), c_int(_CAPTURE_MODE_RELAXED), c_size_t(len(entries))
+    check(cuda.cuThreadExchangeStreamCaptureMode(byref(mode)))
+    stream = result_of(cuda.cuStreamCreate, _STREAM_NON_BLOCKING)
     try:
-        address = checked(*driver.cuMemAlloc(len(entries)))
-        checked(*driver.cuMemcpyHtoDAsync(address, entries, len(entries), stream))
-        checked(*driver.cuStreamSynchronize(stream))
+        address = result_of(cuda.cuMemAlloc_v2, size)
+        check(cuda.cuMemcpyHtoDAsync_v2(address, entries, size, stream))
+        check(cuda.cuStreamSynchronize(stream))
     finally:
-        driver.cuStreamDestroy(stream)
-        driver.cuThreadExchangeStreamCaptureMode(former_mode)
-    return int(address)
+        cuda.cuStreamDestroy_v2(stream)
+        cuda.cuThreadExchangeStreamCaptureMode(byref(mode))
+    return address.value or 0

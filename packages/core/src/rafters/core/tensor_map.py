@@ -1,12 +1,13 @@
 """TMA's tensor maps (`CUtensorMap`), which `<rafters/ptx/tma.cuh>` takes."""
 
-import ctypes
+import struct
+from ctypes import addressof, byref, c_char, c_void_p
 from dataclasses import dataclass
 
 import torch
 
-from rafters.core.driver import checked, enter_context
-from rafters.core.integers import round_up
+from rafters.core.driver import driver, retry
+from rafters.core.symbolic import lift
 
 ALIGNMENT = 16
 """In bytes, of the first element and of each stride."""
@@ -15,8 +16,14 @@ SWIZZLE_BYTES = 128
 MAX_SIZE = 2**31 - 1
 MAX_STRIDE_BYTES = 2**40 - ALIGNMENT
 
-_MAP_BYTES = 128
-_TYPES = {torch.float32: "FLOAT32", torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16"}
+MAP_BYTES = 128
+
+_TYPES, _TFLOAT32 = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}, 11
+_NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _ZERO_FILL = 0, 3, 2, 0
+_UNIT_STEPS = struct.pack("5I", *[1] * 5)
+_MODES = (_UNIT_STEPS, _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _ZERO_FILL)
+_PLACEHOLDER = c_void_p(1 << 20)
+_TwoMaps = c_char * (2 * MAP_BYTES)
 
 
 @dataclass(frozen=True)
@@ -37,43 +44,21 @@ class TensorMap:
     """The bytes from the tensor's start to the first element."""
     rounds_to_tf32: bool = False
 
-
-class EncodedMap:
-    """The driver's form of a map, which follows its tensor from call to call. For one thread."""
-
-    def __init__(self, source: TensorMap, device: int) -> None:
-        from cuda.bindings import driver
-
-        self._source, self._device, self._pointer = source, device, 0
-        self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        self.address = round_up(ctypes.addressof(self._memory), _MAP_BYTES)
-        self._map = driver.CUtensorMap(_ptr=self.address)
-        self._replace_address = driver.cuTensorMapReplaceAddress
-
-    def follow(self, tensors: tuple[torch.Tensor, ...]) -> None:
-        source = self._source
-        if (pointer := tensors[source.tensor].data_ptr() + source.offset) != self._pointer:
-            if not self._pointer or self._replace_address(self._map, pointer)[0]:
-                self._encode(pointer)
-            self._pointer = pointer
-
-    def _encode(self, pointer: int) -> None:
-        from cuda.bindings import driver
-
-        source = self._source
-        kind = "TFLOAT32" if source.rounds_to_tf32 else _TYPES[source.dtype]
-        enter_context(self._device)
-        encoded = driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-            len(source.sizes),
-            pointer,
-            [driver.cuuint64_t(size) for size in source.sizes],
-            [driver.cuuint64_t(stride * source.dtype.itemsize) for stride in source.strides],
-            [driver.cuuint32_t(size) for size in source.box],
-            [driver.cuuint32_t(1) for _ in source.box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    def encoded(self, device: int) -> bytes:
+        """The driver's form. `cuTensorMapReplaceAddress` must still point it at the tensor."""
+        kind, rank = _TFLOAT32 if self.rounds_to_tf32 else _TYPES[self.dtype], len(self.sizes)
+        sizes = lift(struct.pack, f"{rank}Q", *self.sizes)
+        strides = lift(
+            struct.pack, f"{rank - 1}Q", *(n * self.dtype.itemsize for n in self.strides)
         )
-        ctypes.memmove(self.address, checked(*encoded).getPtr(), _MAP_BYTES)
+        box = lift(struct.pack, f"{rank}I", *self.box)
+        return lift(_encode, device, kind, rank, sizes, strides, box)
+
+
+def _encode(device: int, kind: int, rank: int, sizes: bytes, strides: bytes, box: bytes) -> bytes:
+    memory, encode = _TwoMaps(), driver().cuTensorMapEncodeTiled
+    start = -addressof(memory) % MAP_BYTES
+    arguments = (byref(memory, start), kind, rank, _PLACEHOLDER, sizes, strides, box, *_MODES)
+    if encode(*arguments):
+        retry(encode, device, *arguments)
+    return memory.raw[start : start + MAP_BYTES]

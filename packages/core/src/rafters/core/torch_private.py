@@ -1,6 +1,8 @@
 """Every use of PyTorch's private interfaces. The public twins cost microseconds or do not exist."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,8 @@ _F = TypeVar("_F")
 
 _C: Any = torch._C
 _has_function_mode = _C._is_torch_function_mode_enabled
+
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
 def current_device_getter() -> Callable[[], int]:
@@ -29,16 +33,16 @@ def cuda_allocator() -> Callable[..., torch.Tensor]:
     return allocate
 
 
-def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """One C call that tells whether other tensors have these classes, shapes, strides, dtypes,
-    devices, `requires_grad` and dispatch keys. The keys include the thread's: dispatch modes,
-    tracing, `torch.func` transforms, inference mode, and whether autocast is on."""
-    guards = _C._dynamo.guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(x.shape) for x in tensors],
-        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+def tensor_guard(x: torch.Tensor, *, exact: bool) -> Callable[[Any], bool]:
+    """One C call that tells whether another tensor has this class, rank, dtype, device,
+    `requires_grad` and dispatch keys. The keys include the thread's: dispatch modes, tracing,
+    `torch.func` transforms, inference mode, and whether autocast is on. If `exact`, it also
+    compares the shape and the strides."""
+    sizes, strides = ([[n if exact else None for n in own]] for own in (x.shape, x.stride()))
+    guard = _C._dynamo.guards.TensorGuards(
+        x, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
-    check: Callable[..., bool] = guards.check
+    check: Callable[[Any], bool] = guard.check
     return check
 
 
@@ -58,10 +62,9 @@ def is_intercepted() -> bool:
     return bool(has_mode or _C._is_tracing() or is_transformed())
 
 
-def float32_matmul_precision(library: str) -> str:
+def float32_matmul_precision_getter(library: str) -> Callable[[], str]:
     """What the global switches let "cuda" or "mkldnn" use: "none", "ieee", "tf32" or "bf16"."""
-    precision: str = _C._get_fp32_precision_getter(library, "matmul")
-    return precision
+    return partial(_C._get_fp32_precision_getter, library, "matmul")
 
 
 def constant_when_traced(function: _F) -> _F:
@@ -70,7 +73,12 @@ def constant_when_traced(function: _F) -> _F:
     return function
 
 
-def plain_apply(function: Any) -> Callable[..., Any]:
-    """An `autograd.Function`'s `apply`, less its handling of `torch.func` transforms."""
+def plain_function(name: str, forward: Any, backward: Any) -> Callable[..., Any]:
+    """The `apply` of a new `autograd.Function`, less the Python that PyTorch puts around both
+    directions to handle `torch.func` transforms and `vjp`."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    if isinstance(backward, FunctionType):  # others would not bind as a method
+        function._backward_cls.apply = backward
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply

@@ -5,9 +5,8 @@ and it inspects every argument on every call. Here a plain integer is a 64-bit r
 the launcher says what more the compiler may know, with `Integer` and `Constant`.
 """
 
-import ctypes
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from rafters.core.device import Gpu
 from rafters.core.launch import BoundLaunch
 from rafters.core.layout import TensorSpec
+from rafters.core.symbolic import lift, map_leaves, specialized
 from rafters.core.torch_private import current_stream_getter
 
 _TRITON_TYPES = {
@@ -40,13 +40,18 @@ class Integer:
 
 
 @dataclass(frozen=True)
+class Double:
+    value: float
+
+
+@dataclass(frozen=True)
 class Constant:
     """A compile-time value among run-time ones."""
 
     value: object
 
 
-Scalar = int | float | ctypes.c_double | Integer | Constant | tuple["Scalar", ...] | None
+Scalar = int | float | Double | Integer | Constant | tuple["Scalar", ...] | None
 """Tuples may be named. None is a compile-time value."""
 
 _Path = tuple[int, ...]
@@ -81,44 +86,45 @@ class TritonLaunch:
         return (
             self.gpu,
             self.kernel,
-            _mapped(_type_of, arguments),
+            map_leaves(_type_of, arguments),
             tuple((path, _value_of(x)) for path, x in leaves if _type_of(x) == "constexpr"),
             tuple((path, _multiple_of(x)) for path, x in leaves if _multiple_of(x) > 1),
             (("num_warps", self.warps), ("num_stages", self.stages)),
         )
 
     def compiled(self) -> Any:
-        return _compile(*self.variant())
+        return _compile(*specialized(self.variant()))
 
     def _constants(self) -> tuple[object, ...]:
         names = self.kernel.arg_names[len(self.tensors) + len(self.scalars) :]
         return tuple(self.constants[name] for name in names)
 
     def bind(self) -> BoundLaunch:
-        rest = (*_mapped(_value_of, tuple(self.scalars)), *self._constants())
+        rest = (*map_leaves(_value_of, tuple(self.scalars)), *self._constants())
         if self.gpu is None or is_interpreting():
-            return self._interpreted(rest)
+            return BoundLaunch(functools.partial(_interpret, self.kernel), (self.programs, rest))
         device, current_stream = self.gpu.index, current_stream_getter()
-        runner = self.compiled()[(self.programs, 1, 1)]
 
-        def run(tensors: tuple[torch.Tensor, ...]) -> None:
+        def run(sizes: Any, tensors: tuple[torch.Tensor, ...]) -> None:
+            runner, rest = sizes
             addresses = [None if x is None else x.data_ptr() for x in tensors]
             runner(*addresses, *rest, stream=current_stream(device))
 
-        return run
-
-    def _interpreted(self, rest: tuple[Any, ...]) -> BoundLaunch:
-        import numpy as np
-
-        # A GPU does not warn of overflow or NaN; the interpreter's NumPy would.
-        quietly = np.errstate(all="ignore")
-        return quietly(lambda tensors: self.kernel[(self.programs,)](*tensors, *rest))
+        runner = lift(self.compiled().__getitem__, (self.programs, 1, 1))
+        return BoundLaunch(run, (runner, _unnamed(rest)))
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple):
-        return function(tree)
-    return getattr(tree, "_make", tuple)(_mapped(function, branch) for branch in tree)
+def _interpret(kernel: Any, sizes: Any, tensors: tuple[torch.Tensor, ...]) -> None:
+    import numpy as np
+
+    programs, rest = sizes
+    with np.errstate(all="ignore"):  # a GPU does not warn of overflow or NaN
+        kernel[(programs,)](*tensors, *rest)
+
+
+def _unnamed(tree: Any) -> Any:
+    """Plain tuples are cheaper to build for each size."""
+    return tuple(map(_unnamed, tree)) if isinstance(tree, tuple) else tree
 
 
 def _leaves(tree: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
@@ -130,7 +136,7 @@ def _leaves(tree: Any, path: _Path = ()) -> Iterator[tuple[_Path, Any]]:
 
 
 def _value_of(leaf: Any) -> Any:
-    return getattr(leaf, "value", leaf)
+    return leaf.value if isinstance(leaf, Integer | Constant | Double) else leaf
 
 
 def _type_of(leaf: Any) -> str:
@@ -141,7 +147,7 @@ def _type_of(leaf: Any) -> str:
             return f"i{leaf.bits}"
         case Constant() | None:
             return "constexpr"
-    return {int: "i64", float: "fp32", ctypes.c_double: "fp64"}[type(leaf)]
+    return {int: "i64", float: "fp32", Double: "fp64"}[leaf.__class__]
 
 
 def _multiple_of(leaf: Any) -> int:

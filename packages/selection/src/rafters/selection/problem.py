@@ -12,7 +12,6 @@ from torch import Tensor
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec, merge_batch_axes, without
-from rafters.selection import reference
 
 INT32_LIMIT = 2**31
 INPUTS = ("scores", "starts", "ends", "page_table")
@@ -80,7 +79,6 @@ def describe_topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> P
         [result.along(dim) for result in results],
         inputs=INPUTS[:1],
         results=results,
-        reference=lambda x: reference.topk(x, k, dim, largest, sorted),
         order=Order.BY_SCORE if sorted else Order.BY_COLUMN,
         largest=largest,
     )
@@ -95,11 +93,10 @@ def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
     others = [result if out is None else TensorSpec.of("indices", out)]
     for name, bound in (("starts", starts), ("ends", ends)):
         if bound is not None:
-            strides = (*bound.expand(rows).stride(), 0)
+            strides = (*TensorSpec.of(name, bound).expand(rows).strides, 0)
             others.append(TensorSpec(name, bound.dtype, (*rows, 1), strides))
     if page_table is not None:
-        others.append(TensorSpec.of("page_table", page_table.expand(*rows, page_table.shape[-1])))
-    function = reference.topk_indices if out is None else reference.topk_indices_out
+        others.append(TensorSpec.of("page_table", page_table).expand((*rows, page_table.shape[-1])))
     return _describe(
         scores,
         k,
@@ -107,7 +104,6 @@ def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
         others,
         inputs=INPUTS if out is None else STRIDED,
         results=[result] if out is None else [],
-        reference=lambda *tensors: function(*tensors, *options),
         order=Order.BY_COLUMN if sort_indices else Order.ANY,
         page_size=0 if page_table is None else page_size,
         relative=relative,

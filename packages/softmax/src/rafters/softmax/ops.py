@@ -10,6 +10,7 @@ from rafters.core.backend import AUTO, family_of
 from rafters.core.checks import check_dtype, check_tensor, checked_axis, checked_finite
 from rafters.core.operator import Operator
 from rafters.core.plan_cache import Options
+from rafters.core.torch_private import is_any_autocast_enabled
 from rafters.softmax import dispatch, reference
 from rafters.softmax.problem import Problem, describe
 
@@ -51,7 +52,8 @@ def log_softmax(
 def _result_dtype(x: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None or not isinstance(x, torch.Tensor):
         return dtype
-    if torch.is_autocast_enabled() and x.is_cuda and x.dtype != torch.float64:
+    is_autocast = is_any_autocast_enabled() and torch.is_autocast_enabled() and x.is_cuda
+    if is_autocast and x.dtype != torch.float64:
         return torch.float32
     return x.dtype
 
@@ -89,8 +91,7 @@ def _axes(x: torch.Tensor, dim: int, *_: Any) -> Axes:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     x, dim, scale, _, backend = inputs
     ctx.save_for_backward(output)
-    ctx.options = (dim, scale, x.dtype)
-    ctx.family = family_of(backend)
+    ctx.arguments = (dim, scale, x.dtype), backend if backend == AUTO else family_of(backend)
 
 
 def _register(name: str, *, log: bool) -> tuple[Operator[Problem], Operator[Problem]]:
@@ -103,11 +104,12 @@ def _register(name: str, *, log: bool) -> tuple[Operator[Problem], Operator[Prob
         describe=lambda grad, y, *options: describe((grad, y), *options, log=log),
         fake=_fake,
         reference=partial(reference.backward, log=log),
+        varying=["scale"],
     )
 
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (y,) = ctx.saved_tensors
-        return gradient.call((grad, y), ctx.options, ctx.family), None, None, None, None
+        return gradient.call((grad, y), *ctx.arguments), None, None, None, None
 
     forward = Operator(
         name,
@@ -117,6 +119,7 @@ def _register(name: str, *, log: bool) -> tuple[Operator[Problem], Operator[Prob
         describe=lambda x, *options: describe((x,), *options, log=log),
         fake=_fake,
         reference=partial(reference.forward, log=log),
+        varying=["scale"],
         axes=_axes,
         setup_context=_save,
         backward=backward,

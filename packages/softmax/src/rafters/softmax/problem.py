@@ -1,7 +1,6 @@
 """What a kernel's launcher knows about a call."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec, merge_batch_axes
-from rafters.softmax import reference
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,6 @@ def describe(
     rows = [x.along(dim % max(first.ndim, 1)) for x in (*map(TensorSpec.of, names, inputs), result)]
     if rows[0].shape[-1] <= 1:
         rows = [replace(x, strides=(*x.strides[:-1], 1)) for x in rows]
-    function = reference.forward if len(inputs) == 1 else reference.backward
     return Problem(
         merge_batch_axes(*rows),
         scale,
@@ -87,5 +84,4 @@ def describe(
         results=[result],
         dtypes=[x.dtype for x in rows],
         empty=first.numel() == 0,
-        reference=partial(function, dim=dim, scale=scale, dtype=dtype, log=log),
     )

@@ -20,7 +20,7 @@ from rafters.core.layout import TensorSpec
 from rafters.core.triton_launch import Integer, TritonLaunch
 from rafters.core.tuning import tuning
 
-_SCRATCH_SHARE = 1 / 64  # of the gradients, for each kind of partial sum
+_SCRATCH_RATIO = 64  # of the gradients' size to that of each kind of partial sum
 _SUM_TILE = {"ROWS": 32, "COLUMNS": 32}
 
 # The key of a kernel in Triton's disk cache depends on which of its helpers were hashed before it.
@@ -143,7 +143,7 @@ def _affordable_parts(problem: Problem, floats: int, programs: int) -> int:
     gradients = sum(prod(x.shape) * x.dtype.itemsize for x in trained)
     per_sm = tuning(problem.gpu, "triton_attention").programs_per_sm
     wanted = ceil_div(per_sm * (problem.gpu.sm_count if problem.gpu else 1), programs)
-    return clamp(int(gradients * _SCRATCH_SHARE) // (4 * floats), 1, wanted)
+    return clamp(gradients // (_SCRATCH_RATIO * 4 * floats), 1, wanted)
 
 
 def _heads(problem: Problem, outer: int, inner: int) -> Heads:

@@ -9,6 +9,7 @@ from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.integers import ceil_div, next_power_of_two
+from rafters.core.symbolic import lift, specialized
 from rafters.core.tuning import tuning
 
 Shape = tuple[int, ...]
@@ -32,12 +33,13 @@ class Tiling(NamedTuple):
 
 _KERNELS = ("forward", "dq", "dkdv")
 _LONGEST_AXIS = 2**30  # positions are 32-bit, and some sums hold two
+_WIDE_HEAD_BYTES = 100 << 10  # of shared memory, for the tuned 16-bit tiles at head dim 256
 _AXIS_COST = 4  # to a mask, in positions along an axis
 
 
 def refusal(problem: Problem) -> str | None:
     windows = problem.windows
-    if (longest := max(w.length for w in windows)) >= _LONGEST_AXIS:
+    if (longest := lift(max, 0, *(w.length for w in windows))) >= _LONGEST_AXIS:
         return f"it takes axes shorter than {_LONGEST_AXIS}, not {longest}"
     rows = problem.batches * problem.heads * prod(w.dilation * w.group_length() for w in windows)
     if rows > MAX_BLOCKS:
@@ -60,7 +62,9 @@ def choose(problem: Problem, kernel: str) -> Tiling:
 
 def shaped(problem: Problem, sizes: Sizes) -> Tiling:
     costs = tuple(tuning(problem.gpu, "triton_attention").costs)
-    return Tiling(*_best_shapes(problem.windows, *sizes[:2], costs), sizes.warps, sizes.stages)
+    windows = tuple(window.bucketed(problem.bucket_bits) for window in problem.windows)
+    own, other = specialized(lift(_best_shapes, windows, *sizes[:2], costs))
+    return Tiling(own, other, sizes.warps, sizes.stages)
 
 
 def against_all_queries(sizes: Sizes, rank: int) -> Tiling:
@@ -78,7 +82,8 @@ def _sizes(problem: Problem, kernel: str) -> Sizes:
     tuned, keys = tuning(problem.gpu, "triton_attention"), prod(w.size for w in problem.windows)
     modest = Sizes(*next(row[2] for row in tuned.modest if row[:2] == [itemsize, dim]))
     is_small = (itemsize, dim) == (2, 32) and has_small_window(problem)
-    is_safe = itemsize == 4 or _is_regular(problem, widths)
+    is_cramped = dim > 128 and problem.gpu and problem.gpu.shared_bytes_per_block < _WIDE_HEAD_BYTES
+    is_safe = itemsize == 4 or (_is_regular(problem, widths) and not is_cramped)
     if kernel not in _KERNELS or (is_small and problem.operands["rpb"]) or not is_safe:
         return modest
     if dim > tuned.large_tiles_max_dim:

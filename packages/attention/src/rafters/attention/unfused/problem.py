@@ -4,7 +4,7 @@ Its operands are seen heads last, as the fused call's are, and are named by thei
 row for each query, `k` and `extra_k` one for each key, and `attn` has each query's slots.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -48,7 +48,7 @@ def _heads_last(x: Any) -> Any:
     return replace(x, shape=shape, strides=strides)
 
 
-def describe(names: Sequence[str], reference: Callable[..., Any], *arguments: Any) -> Problem:
+def describe(names: Sequence[str], *arguments: Any) -> Problem:
     """From the checked arguments of any of the four operators."""
     x, key, options = specs_of(names, arguments), arguments[1], arguments[len(names) :]
     windows = unstrided_windows(key.shape[2:-1], *options[:3])
@@ -64,7 +64,7 @@ def describe(names: Sequence[str], reference: Callable[..., Any], *arguments: An
         results += gradients_of(x["k"], x["extra_k"], x["rpb"] if needs_drpb else None)
     operands = {name: _heads_last(spec) for name, spec in x.items()}
     outputs = {spec.name: _heads_last(spec) for spec in results}
-    fields = base_fields(names, reference, *arguments)
+    fields = base_fields(names, *arguments)
     return Problem(
         operands, outputs, windows, 1.0, results=results, empty=key.numel() == 0, **fields
     )

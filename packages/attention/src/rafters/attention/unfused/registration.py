@@ -47,14 +47,13 @@ def _av_backward(operator: Operator[Any], ctx: Any, grad: Tensor) -> tuple[Tenso
 def _operator(
     rank: int, name: str, schema: str, inputs: tuple[str, ...], check: Any, **rest: Any
 ) -> Operator[problem.Problem]:
-    definition = getattr(reference, name)
     return Operator(
         f"na{rank}d_{name}",
         schema,
         table=dispatch.table(name),
         check=partial(check, rank),
-        describe=partial(problem.describe, inputs, definition),
-        reference=definition,
+        describe=partial(problem.describe, inputs),
+        reference=getattr(reference, name),
         **rest,
     )
 

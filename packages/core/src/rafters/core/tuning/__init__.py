@@ -14,16 +14,23 @@ def tuning(gpu: Gpu | None, section: str) -> SimpleNamespace:
 
 
 def record_of(gpu: Gpu) -> dict[str, SimpleNamespace]:
-    return _record("sm_{}{}".format(*gpu.capability))
+    return _record_for(*gpu.capability)
+
+
+@functools.cache
+def _record_for(major: int, minor: int) -> dict[str, SimpleNamespace]:
+    """An architecture without a record gets that of its major version, or else of sm_80."""
+    names = (f"sm_{major}{minor}", f"sm_{major}0", "sm_80")
+    return _record(next(name for name in names if _file(name).exists()))
+
+
+def _file(arch: str) -> Path:
+    return Path(__file__).with_name(f"{arch}.toml")
 
 
 @functools.cache
 def _record(arch: str) -> dict[str, SimpleNamespace]:
-    """An architecture without a record gets that of sm_80."""
-    file = Path(__file__).with_name(f"{arch}.toml")
-    if not file.exists():
-        return _record("sm_80")
-    own = tomllib.loads(file.read_text(encoding="utf-8"))
+    own = tomllib.loads(_file(arch).read_text(encoding="utf-8"))
     parent = _record(own.pop("extends")) if "extends" in own else {}
     sections = {name: vars(section) | own.get(name, {}) for name, section in parent.items()} or own
     return {name: SimpleNamespace(**values) for name, values in sections.items()}

@@ -10,11 +10,11 @@ pass's segment also spans the lowest bits, untransformed, so that it reads whole
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 
 import torch
 
-from rafters.core.integers import clamp, log2, round_up
+from rafters.core.integers import alignment, clamp, log2, round_up
 from rafters.core.layout import TensorSpec, merge_batch_axes
 from rafters.linalg.hadamard.problem import Problem
 from rafters.linalg.hadamard.transform import Quantizer
@@ -104,7 +104,7 @@ class Pass:
             return 1
         itemsize, contiguous = view.dtype.itemsize, 1 << (self.skipped if self.gap else self.bits)
         limits = (view.misalignment // itemsize, self.problem.width, *view.batch_strides)
-        return gcd(16 // itemsize, contiguous, *limits)
+        return alignment(16 // itemsize, contiguous, *limits)
 
     def sign_pack_size(self) -> int:
         return self.pack_size(self.signs) if self.signs else 1

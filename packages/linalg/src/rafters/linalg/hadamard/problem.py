@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec
-from rafters.linalg.hadamard import reference
 from rafters.linalg.hadamard.matrices import default_base
 from rafters.linalg.hadamard.transform import Call, Quantizer, Transform
 
@@ -49,9 +47,6 @@ def describe(call: Call) -> Problem:
     names = tuple(call.tensors)
     inputs = [TensorSpec.of(name, t) for name, t in call.tensors.items() if t is not None]
 
-    def in_torch(*tensors: Any) -> Any:
-        return reference.results(Call(dict(zip(names, tensors, strict=True)), transform, quantizer))
-
     return Problem(
         {spec.name: spec for spec in inputs + results},
         transform,
@@ -62,5 +57,4 @@ def describe(call: Call) -> Problem:
         results=results,
         dtypes=[x.dtype],
         empty=x.numel() == 0,
-        reference=in_torch,
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.integers import is_power_of_two, log2, next_power_of_two
+from rafters.core.symbolic import lift
 from rafters.linalg.hadamard.matrices import default_order, is_known
 
 LEAST_AMAX = 1e-4
@@ -77,7 +78,7 @@ class Call(NamedTuple):
 
 
 def padded_transform(width: int, scale: float) -> Transform:
-    return Transform(next_power_of_two(int(width)), scale)
+    return Transform(next_power_of_two(lift(int, width)), scale)
 
 
 def rotation(width: int, block_size: int | None, base: Tensor | None, inverse: bool) -> Transform:

@@ -5,6 +5,7 @@ from math import hypot, inf, prod, sqrt
 import torch
 
 from rafters.core.device import Feature
+from rafters.core.symbolic import lift
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import cublas, summation
 from rafters.linalg.matmul.cuda import double, tiling
@@ -12,15 +13,20 @@ from rafters.linalg.matmul.cuda.tma import readable, writable
 from rafters.linalg.matmul.problem import Problem
 
 _OUTLIER_GROUPS = 32
+HOST_BOUND_FMAS = 2**30
+"""Under autocast, a 16-bit product of up to so many takes the GPU less time than the host."""
 
 
 def cublas_is_preferred(problem: Problem) -> bool:
     """Without `wgmma`, ours serve only where PyTorch's switches deny cuBLAS true float32."""
     if problem.gpu is None or problem.empty or problem.dtype == torch.float64:
         return True
+    is_cast = problem.autocast and problem.dtype != torch.float32
+    if is_cast and prod(problem.shape) * problem.k <= HOST_BOUND_FMAS:
+        return True
     if problem.is_float32 and problem.torch_rounds:
         return False
-    ours = min(_wgmma(problem), _double(problem)) if problem.gpu.has(Feature.WGMMA) else inf
+    ours = lift(min, _wgmma(problem), _double(problem)) if problem.gpu.has(Feature.WGMMA) else inf
     return bool(ours > tuning(problem.gpu, "matmul").margin * _cublas(problem))
 
 
@@ -43,7 +49,8 @@ def _cublas(problem: Problem) -> float:
         start = thin_start if is_thin else short_k_start if is_short_k else start
     millions = prod(problem.shape) * problem.k / 1e6
     traffic = tuned.cublas_per_mb * problem.megabytes
-    return float(start + latency * sqrt(problem.k) + hypot(pace * millions, traffic))
+    time: float = start + latency * lift(sqrt, problem.k) + lift(hypot, pace * millions, traffic)
+    return time
 
 
 def _linear(start_and_slope: list[float], megabytes: float) -> float:
@@ -54,7 +61,7 @@ def _wgmma(problem: Problem) -> float:
     if summation.refusal(problem):
         return inf
     tuned, a, b = tuning(problem.gpu, "matmul"), problem.a, problem.b
-    product = tiling.microseconds(problem, tiling.tile_for(problem))
+    product: float = lift(min, tiling.times(problem))
     ragged = 0 if writable(problem.out) else _linear(tuned.strided_store, problem.out.megabytes)
     if problem.is_float32:
         is_all_outliers = max(problem.m, problem.n) + problem.out.count <= _OUTLIER_GROUPS
@@ -62,7 +69,8 @@ def _wgmma(problem: Problem) -> float:
         return split + product + ragged + (_double(problem) if is_all_outliers else 0)
     copies = sum(_linear(tuned.repack, x.megabytes) for x in (a, b) if not readable(x))
     start, per_mb = tuned.wgmma
-    return float(start + copies + hypot(product, per_mb * problem.megabytes) + ragged)
+    time: float = start + copies + lift(hypot, product, per_mb * problem.megabytes) + ragged
+    return time
 
 
 def _double(problem: Problem) -> float:
@@ -70,4 +78,5 @@ def _double(problem: Problem) -> float:
         return inf
     start, *per_mb = tuning(problem.gpu, "matmul").fp64
     writing = per_mb[not problem.out.has_aligned_rows] * problem.out.megabytes
-    return float(start + double.microseconds(problem) + writing)
+    time: float = start + double.microseconds(problem) + writing
+    return time

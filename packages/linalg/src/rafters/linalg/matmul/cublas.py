@@ -8,14 +8,17 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rafters.core.driver import enter_context
+from rafters.core.driver import ensure_context
+from rafters.core.launch import BoundLaunch
 from rafters.core.layout import TensorSpec
-from rafters.core.plan import allocator
+from rafters.core.plan import Plan
+from rafters.linalg.matmul import reference
 from rafters.linalg.matmul.problem import Matrices, Problem
 
 _FLOAT32, _FAST_TF32, _DEFAULT_ALGORITHM = 0, 77, -1  # cudaDataType, cublasComputeType_t, ...
@@ -23,9 +26,13 @@ _LARGEST_SIZE = 2**31 - 1
 _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
-def plan(problem: Problem) -> Callable[..., Any]:
-    is_direct = not problem.torch_rounds and _can_call_directly(problem)
-    return _in_tf32(problem) if is_direct else problem.reference
+def plan(problem: Problem) -> Plan | Callable[..., Any]:
+    if not problem.torch_rounds and _can_call_directly(problem):
+        return Plan(problem.device, problem.inputs, problem.results, [_Tf32Gemm(problem)])
+    needs_care = problem.autocast or (problem.is_float32 and problem.torch_rounds)
+    if problem.gpu and problem.results and problem.ranks == (2, 2) and not needs_care:
+        return torch.mm
+    return functools.partial(reference.product, precision=problem.precision)
 
 
 def takes_tf32(problem: Problem) -> bool:
@@ -53,29 +60,34 @@ def _leading(x: Matrices) -> int | None:
     return stride if is_contiguous and x.columns <= stride <= _LARGEST_SIZE else None
 
 
-def _in_tf32(problem: Problem) -> Callable[..., Tensor]:
-    """cuBLAS is column-major, so it is asked for the transposed product."""
-    gemm, device = _gemm(), problem.device
-    transposes = (int(bool(_leading(problem.b))), int(not _leading(problem.a)))
-    sizes = (*transposes, problem.n, problem.m, problem.k)
-    of_a, of_b, of_out = (
-        (_FLOAT32, _leading(x) or _leading(x.transposed()), x.batch_strides[0])
-        for x in (problem.a, problem.b, problem.out)
-    )
-    rest = (*of_out, problem.out.count, _FAST_TF32, _DEFAULT_ALGORITHM)
-    one, zero = ctypes.addressof(_ONE), ctypes.addressof(_ZERO)
-    new_result = allocator(TensorSpec.contiguous("out", problem.dtype, problem.shape), device)
+@dataclass(frozen=True)
+class _Tf32Gemm:
+    problem: Problem
 
-    def run(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-        with torch.cuda.device(device.index):
-            enter_context(device.index)
-            out = new_result() if out is None else out
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [*self.problem.matrices.values()]
+
+    def bind(self) -> BoundLaunch:
+        """cuBLAS is column-major, so it is asked for the transposed product."""
+        problem, gemm, device = self.problem, _gemm(), self.problem.device.index
+        transposes = (int(bool(_leading(problem.b))), int(not _leading(problem.a)))
+        layouts = (
+            (_FLOAT32, _leading(x) or _leading(x.transposed()), x.batch_strides[0])
+            for x in (problem.a, problem.b, problem.out)
+        )
+        one, zero = ctypes.addressof(_ONE), ctypes.addressof(_ZERO)
+
+        def run(sizes: Any, tensors: tuple[Tensor, ...]) -> None:
+            (shape, of_a, of_b, of_out, count), (a, b, out) = sizes, tensors
+            ensure_context(device)
             operands = (one, b.data_ptr(), *of_b, a.data_ptr(), *of_a, zero, out.data_ptr())
-            if status := gemm(torch.cuda.current_blas_handle(), *sizes, *operands, *rest):
+            rest = (*of_out, count, _FAST_TF32, _DEFAULT_ALGORITHM)
+            if status := gemm(torch.cuda.current_blas_handle(), *shape, *operands, *rest):
                 raise RuntimeError(f"cuBLAS reported status {status}")
-        return out
 
-    return run
+        shape = (*transposes, problem.n, problem.m, problem.k)
+        return BoundLaunch(run, (shape, *layouts, problem.out.count))
 
 
 @functools.cache

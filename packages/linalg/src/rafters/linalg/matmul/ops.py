@@ -1,18 +1,17 @@
 """The public function, its registration with PyTorch, and its derivative."""
 
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rafters.core.autocast import cast_down
 from rafters.core.axes import Axes, batch_labels
-from rafters.core.backend import AUTO, family_of
-from rafters.core.operator import Operator
+from rafters.core.backend import AUTO, KERNEL_DTYPES, family_of
+from rafters.core.operator import Operator, is_eager, observers
 from rafters.core.out import check_no_gradient
-from rafters.core.plan_cache import PlanCacheBySetting
-from rafters.core.torch_private import float32_matmul_precision
-from rafters.linalg.matmul import checks, dispatch, reference
+from rafters.core.torch_private import float32_matmul_precision_getter, is_any_autocast_enabled
+from rafters.linalg.matmul import checks, costs, dispatch, reference
 from rafters.linalg.matmul.problem import describe
 
 
@@ -32,10 +31,35 @@ def matmul(
             `rafters.core.backends("matmul")`. One that cannot serve the input raises ValueError.
     """
     if out is None:
-        return MATMUL.call(cast_down(a, b), (precision,), backend)  # type: ignore[no-any-return]
+        if is_any_autocast_enabled():
+            if _is_left_to_autocast(a, b, precision, backend):
+                if observers:
+                    MATMUL.observed((*cast_down(a, b), precision, backend))
+                return torch.matmul(a, b)
+            a, b = cast_down(a, b)
+        return MATMUL.call((a, b), (precision,), backend)  # type: ignore[no-any-return]
     check_no_gradient("out= records none", a=a, b=b, out=out)
     MATMUL_OUT.call((a, b, out), (precision,), backend)
     return out
+
+
+def _is_left_to_autocast(a: Any, b: Any, precision: Any, backend: Any) -> bool:
+    """Whether it is a valid product that "auto" gives to cuBLAS, with no batch to broadcast.
+    PyTorch's own casts then cost the host less than ours, and it caches those of weights."""
+    if a is None or b is None or not (is_eager(a, b) and a.is_cuda and a.device == b.device):
+        return False
+    of_a, of_b = a.shape, b.shape
+    return (
+        len(of_a) >= len(of_b) >= 2
+        and of_a[-1] == of_b[-2]
+        and (len(of_b) == 2 or of_a[:-2] == of_b[:-2])
+        and a.numel() * of_b[-1] <= costs.HOST_BOUND_FMAS
+        and a.dtype in KERNEL_DTYPES
+        and b.dtype in KERNEL_DTYPES
+        and backend == AUTO
+        and precision in checks.PRECISIONS
+        and torch.is_autocast_enabled()
+    )
 
 
 def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
@@ -49,7 +73,7 @@ def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, precision, backend = inputs
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
-    ctx.shapes, ctx.precision, ctx.family = (a.shape, b.shape), precision, family_of(backend)
+    ctx.shapes, ctx.options, ctx.family = (a.shape, b.shape), (precision,), family_of(backend)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -61,9 +85,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.unsqueeze(-2)
 
     def gradient(left: Tensor, right: Tensor, shape: Any) -> Tensor:
-        left, right = _with_batch_in_k(left, right, shape[:-2])
-        product: Tensor = MATMUL.call((left, right), (ctx.precision,), ctx.family)
-        return product.reshape(shape)
+        if grad.shape[:-2] != shape[:-2]:
+            left, right = _with_batch_in_k(left, right, shape[:-2])
+        product: Tensor = MATMUL.call((left, right), ctx.options, ctx.family)
+        return product if product.shape == shape else product.reshape(shape)
 
     da = db = None
     if ctx.needs_input_grad[0]:
@@ -80,7 +105,7 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
     """
     rank = max(left.ndim, right.ndim) - 2
     sizes = [*[1] * (rank - len(batch)), *batch]
-    full = [x[(None,) * (rank + 2 - x.ndim)] for x in (left.mT, right)]
+    full = [x if x.ndim == rank + 2 else x[(None,) * (rank + 2 - x.ndim)] for x in (left.mT, right)]
     summed = [i for i in range(rank) if sizes[i] == 1 and any(x.shape[i] != 1 for x in full)]
     if not summed:
         return left, right
@@ -89,7 +114,7 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
     return left.mT, right
 
 
-_new_cache = partial(PlanCacheBySetting, partial(float32_matmul_precision, "cuda"))
+_tf32_switch = float32_matmul_precision_getter("cuda")
 
 MATMUL = Operator(
     "matmul",
@@ -102,7 +127,7 @@ MATMUL = Operator(
     axes=_axes,
     setup_context=_save,
     backward=_backward,
-    new_cache=_new_cache,
+    setting=_tf32_switch,
 )
 MATMUL_OUT = Operator(
     "matmul_out",
@@ -113,5 +138,5 @@ MATMUL_OUT = Operator(
     fake=lambda *_: None,
     reference=lambda a, b, out, precision: out.copy_(reference.product(a, b, precision=precision)),
     axes=_axes,
-    new_cache=_new_cache,
+    setting=_tf32_switch,
 )

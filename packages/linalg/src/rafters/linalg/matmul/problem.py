@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 
 import torch
@@ -13,7 +13,6 @@ from rafters.core.device import gpu_of
 from rafters.core.integers import ceil_div
 from rafters.core.layout import TensorSpec, contiguous_strides, merge_batch_axes
 from rafters.core.precision import torch_rounds_float32
-from rafters.linalg.matmul import reference
 from rafters.linalg.matmul.checks import result_shape
 
 
@@ -77,7 +76,9 @@ class Problem(BaseProblem):
     b: Matrices  # transposed: N x K
     out: Matrices  # M x N
     shape: tuple[int, ...]  # of the result, as the caller sees it
+    ranks: tuple[int, int]  # of the operands, likewise
     torch_rounds: bool  # whether PyTorch's global switches keep its own product from true float32
+    autocast: bool  # whether CUDA's is on
 
     @property
     def dtype(self) -> torch.dtype:
@@ -146,14 +147,15 @@ def describe(a: Tensor, b: Tensor, out: Tensor | None, precision: str) -> Proble
         matrices("b", b, (n, k), *strides[1][:-1], b_rows[-1][1], b_step),
         matrices("out", out, (sizes[-1], n), *strides[2], out_step),
         shape,
+        (a.ndim, b.ndim),
         torch_rounds_float32(a.device.type),
+        torch.is_autocast_enabled(),
         device=a.device,
         gpu=gpu_of(a.device),
         inputs=("a", "b") if out is None else ("a", "b", "out"),
         results=[TensorSpec.contiguous("out", a.dtype, shape)] if out is None else [],
         dtypes=[a.dtype],
         empty=prod(shape) * k == 0,
-        reference=partial(reference.product, precision=precision),
     )
 
 

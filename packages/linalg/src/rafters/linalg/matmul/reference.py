@@ -10,7 +10,11 @@ from rafters.core.precision import torch_rounds_float32
 def product(a: Tensor, b: Tensor, out: Tensor | None = None, *, precision: str) -> Tensor:
     """In float64 where PyTorch's switches deny true float32. A new result is contiguous."""
     kind = "cuda" if a.is_cuda else a.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
+    if (
+        kind != "meta"
+        and torch.is_autocast_enabled(kind)
+        and a.dtype != torch.get_autocast_dtype(kind)
+    ):
         with without_autocast(a):
             return product(a, b, out, precision=precision)
     # For TF32 on a CPU too: there the switches may mean bfloat16.

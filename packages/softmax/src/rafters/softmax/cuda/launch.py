@@ -11,7 +11,7 @@ from rafters.core.arguments import f32, f64, i64, u32
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import WARP
-from rafters.core.integers import ceil_div, round_up
+from rafters.core.integers import alignment, ceil_div, round_up
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
 from rafters.softmax.problem import Problem
@@ -43,7 +43,7 @@ class Slice:
 def row_pack(problem: Problem) -> int:
     """Columns per access. Rows that would be mostly edge take a pack that divides them."""
     is_short = problem.width < 16 * problem.pack
-    return math.gcd(problem.width, problem.pack) if is_short else problem.pack
+    return alignment(problem.pack, problem.width) if is_short else problem.pack
 
 
 def max_packs(problem: Problem, pack: int) -> int:

@@ -1,10 +1,9 @@
 """Tile sizes and launches of the Triton kernels. Importing this does not import Triton."""
 
-import ctypes
 from typing import Any
 
 from rafters.core.integers import ceil_div, clamp, next_power_of_two
-from rafters.core.triton_launch import Scalar, TritonLaunch
+from rafters.core.triton_launch import Double, Scalar, TritonLaunch
 from rafters.softmax.problem import Problem
 from rafters.softmax.reference import needs_fp64
 
@@ -42,7 +41,7 @@ def _launches(
         problem.width,
         problem.output.batch_sizes,
         *(x.strides[::-1] for x in tensors),
-        ctypes.c_double(scale) if needs_fp64(scale) else scale,
+        Double(scale) if needs_fp64(scale) else scale,
     ]
     constants = {
         "ROWS": rows,

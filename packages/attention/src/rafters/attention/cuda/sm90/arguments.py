@@ -1,6 +1,5 @@
 """The fields of `Arguments` in arguments.cuh, and the inputs' tensor maps."""
 
-import ctypes
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -81,5 +80,5 @@ def fields(problem: Problem, tiling: Tiling) -> list[Field]:
         + i32(queries=prod(tiling.queries), keys=prod(tiling.keys), key_heads=problem.key_heads)
         + i32(gqa_group=problem.gqa_group, extra_keys=problem.extra_keys)
         + u32(work_tiles=work_tiles(problem, tiling))
-        + f32(scale=ctypes.c_float(problem.scale).value)
+        + f32(scale=problem.float32_scale)
     )

@@ -20,7 +20,7 @@ _OUTPUT_OFFSET_BYTES, _BARRIER_BYTES = 32, 256
 def _shared_memory(problem: Problem, width: int) -> dict[str, int]:
     """The settings that size `SharedStorage` in `storage.cuh`."""
     q_in_registers = width <= 128  # wider scores leave no room for them
-    mask_bytes, token_bytes = 16 if width <= 128 else 32, 2 * problem.dim
+    mask_bytes, token_bytes = 16 if width <= 128 else 32, 2 * int(problem.dim)
     suffix_masks = width + 2 * len(problem.windows) - 1 + (width + 1) * bool(problem.extra_keys)
     queries = (1 if q_in_registers else 2) * TILE_M * (token_bytes + _OUTPUT_OFFSET_BYTES)
     fixed = queries + suffix_masks * mask_bytes + _BARRIER_BYTES

@@ -18,7 +18,7 @@ def refusal(problem: Problem) -> str | None:
         return "large windows take no rpb and no key_mask"
     if problem["q"].dtype.itemsize != 2:
         return "large windows need float16 or bfloat16"
-    if problem.dim not in WIDTHS or problem.value_dim != problem.dim:
+    if problem.dim not in [*WIDTHS] or problem.value_dim != problem.dim:
         return "large windows need one head dim of 64 or 128 for query, key and value"
     if not all(problem[name].is_packed for name in arguments.inputs_of(problem)):
         return "large windows need rows that are dense, aligned multiples of 16 bytes"
@@ -30,9 +30,11 @@ def refusal(problem: Problem) -> str | None:
 def _is_too_large(problem: Problem) -> bool:
     maps = [arguments.tensor_map(problem, name, ()) for name in arguments.inputs_of(problem)]
     return (
-        max(size for x in maps for size in x.sizes) > MAX_SIZE
-        or max(stride for x in maps for stride in x.strides) * 2 > MAX_STRIDE_BYTES
-        or max(problem.extra_keys, *(w.length for w in problem.windows)) > _LONGEST_AXIS
+        any(size > MAX_SIZE for x in maps for size in x.sizes)
+        or any(stride > MAX_STRIDE_BYTES // 2 for x in maps for stride in x.strides)
+        or any(
+            n > _LONGEST_AXIS for n in (problem.extra_keys, *(w.length for w in problem.windows))
+        )
         or prod(problem["q"].shape[:-1]) > MAX_SIZE
     )
 

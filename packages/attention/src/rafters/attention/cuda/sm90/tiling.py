@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.integers import ceil_div
+from rafters.core.symbolic import specialized
 from rafters.core.tuning import tuning
 
 Sides = tuple[int, ...]
@@ -117,5 +118,17 @@ def best_tiling(
 
 
 def tiling_of(problem: Problem) -> Tiling:
+    """The search runs on rounded sizes."""
     tuned = tuning(problem.gpu, "sm90_attention")
-    return best_tiling(problem.windows, WIDTHS[problem.dim], tuned.per_step, tuned.per_tile)
+    windows, widths = (
+        tuple(w.bucketed(problem.bucket_bits) for w in problem.windows),
+        WIDTHS[int(problem.dim)],
+    )
+    tiling = best_tiling(specialized(windows), widths, tuned.per_step, tuned.per_tile)
+    return tiling._replace(queries=tuple(map(_evened, problem.windows, tiling.queries)))
+
+
+def _evened(window: Window, side: int) -> int:
+    """The shortest side that makes no more tiles, unless it must keep in step with a stride."""
+    length = window.group_length()
+    return ceil_div(length, window.tiles(side)) if window.stride == 1 else min(side, length)

@@ -1,6 +1,5 @@
 """The fields of `Arguments` in arguments.cuh."""
 
-import ctypes
 from typing import Any
 
 from rafters.attention.cuda.strip import splits
@@ -60,5 +59,5 @@ def fields(problem: Problem, variant: Variant, split: Split) -> list[Field]:
         + i32(heads=splits.own_heads(problem, variant), gqa_group=problem.gqa_group)
         + i32(all_steps=split.steps, steps=steps, long_parts=long_parts, extra_steps=extra_steps)
         + i32(drpb_parts=parts.shape[0] if parts else 0)
-        + f32(scale=ctypes.c_float(problem.scale).value)
+        + f32(scale=problem.float32_scale)
     )

@@ -1,6 +1,7 @@
 """Chooses a split by a model of its time, in cycles."""
 
-from math import ceil, prod
+from dataclasses import replace
+from math import ceil, inf, prod
 
 from rafters.attention.cuda.strip import splits
 from rafters.attention.cuda.strip.layout import largest_box
@@ -8,19 +9,44 @@ from rafters.attention.cuda.strip.splits import SCHEDULERS, Split
 from rafters.attention.cuda.strip.variants import KERNELS, N_TILE, TILE_TOKENS, Variant, token_bytes
 from rafters.attention.problem import Problem
 from rafters.core.backend import gpu
-from rafters.core.integers import ceil_div
+from rafters.core.integers import bucket, ceil_div
+from rafters.core.layout import TensorSpec
+from rafters.core.symbolic import specialized
 from rafters.core.tuning import tuning
 
 
 def best_split(problem: Problem, variant: Variant) -> Split:
-    model = _Model(problem, variant)
-    split = min(splits.candidates(problem, variant), key=model.cycles)
+    """The search runs on rounded sizes, and its winner is then fitted to the call's own."""
+    typical = _rounded(problem)
+    model, ranked = _Model(typical, variant), []
+    for shape in splits.block_shapes(typical, variant):
+        if split_by := splits.splitter(typical, variant, shape):
+            distinct = {split_by(*choice): choice for choice in splits.PREFETCH_AND_WAVES}
+            ranked += [(model.cycles(x), shape, choice) for x, choice in distinct.items()]
+    ranked.sort(key=lambda row: row[0])
+    ranked.append((inf, (1, 1, 1), (0, 1)))  # it fits the true sizes, or they would be refused
+    fitted = ((splits.splitter(problem, variant, shape), choice) for _, shape, choice in ranked)
+    split = next(split_by(*choice) for split_by, choice in fitted if split_by)
     # An SM that holds one block is as slow as its strip, and those at a border are slower.
     long_parts = gpu(problem).sm_count // split.strips
     is_uneven = split.resident == 1 and model.tail(split) > 0
     if is_uneven and 0 < long_parts <= split.steps // model.tuned.tapered_min_steps:
         return split.tapered(long_parts)
     return split
+
+
+def _rounded(problem: Problem) -> Problem:
+    """With all that the model reads, and no symbols."""
+    windows = specialized(tuple(window.bucketed(problem.bucket_bits) for window in problem.windows))
+    tokens = bucket(problem.batches, problem.bucket_bits), *(window.length for window in windows)
+    shapes = {name: (*tokens, *problem[name].shape[-2:]) for name in "qkv"}
+    if rpb := problem.operands["rpb"]:
+        shapes["rpb"] = rpb.shape
+    operands = {
+        name: TensorSpec.contiguous(name, problem[name].dtype, specialized(shape))
+        for name, shape in shapes.items()
+    }
+    return replace(problem, windows=windows, operands={"rpb": None, **operands})
 
 
 def blocks_at_once(problem: Problem, split: Split) -> int:
@@ -42,6 +68,8 @@ class _Model:
 
     def tail(self, split: Split) -> float:
         """In blocks' times. The last to end are those at a border, unless all are."""
+        if not self.border_excess:  # which spares a guard on the blocks
+            return 0
         return self.border_excess * max(1 - 2 / prod(split.blocks[1:]), 0) / 2
 
     def cycles(self, split: Split) -> float:

@@ -17,6 +17,7 @@ from rafters.core.compiler import Setting
 from rafters.core.device import WARP
 from rafters.core.launch import BoundLaunch, CudaLaunch, Launch
 from rafters.core.layout import TensorSpec
+from rafters.core.symbolic import lift
 
 _POINTERS = (
     *("q", "k", "v", "rpb", "out", "lse"),
@@ -31,8 +32,8 @@ class _Copy:
     tensors: Sequence[TensorSpec]
 
     def bind(self) -> BoundLaunch:
-        part = tuple(map(slice, self.tensors[1].shape))
-        return lambda tensors: tensors[1].copy_(tensors[0].detach()[part])
+        part = tuple(lift(slice, size) for size in self.tensors[1].shape)
+        return BoundLaunch(lambda part, tensors: tensors[1].copy_(tensors[0].detach()[part]), part)
 
 
 def forward(problem: Problem) -> list[CudaLaunch]:
@@ -56,7 +57,7 @@ def backward(problem: Problem) -> list[Launch]:
         name: TensorSpec.contiguous(name, torch.float32, shape) for name, shape in scratch.items()
     }
     # Blocks that start among many others, or among others of another size, leave gaps in the SMs.
-    pdl = {cost.blocks_at_once(problem, split) for _, split in passes} in ({1}, {2})
+    pdl = [cost.blocks_at_once(problem, split) for _, split in passes] in ([1, 1], [2, 2])
     return [*copies, *(_launch(replace(problem, operands=operands), *x, pdl) for x in passes)]
 
 
@@ -81,8 +82,11 @@ def _launch(problem: Problem, variant: Variant, split: Split, pdl: bool) -> Cuda
 
 
 def _may_fold_scale(scale: float, kernel: Kernel) -> bool:
-    is_power_of_two = frexp(scale)[0] == 0.5
-    return 1e-20 < scale <= 1 and (kernel == "forward" or is_power_of_two)
+    return 1e-20 < scale <= 1 and (kernel == "forward" or bool(lift(_is_power_of_two, scale)))
+
+
+def _is_power_of_two(scale: float) -> bool:
+    return frexp(scale)[0] == 0.5
 
 
 def _settings(problem: Problem, variant: Variant) -> dict[str, Setting]:

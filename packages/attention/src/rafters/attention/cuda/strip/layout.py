@@ -15,6 +15,7 @@ from rafters.attention.cuda.strip.variants import (
 from rafters.attention.problem import Problem
 from rafters.core.device import WARP
 from rafters.core.integers import round_up
+from rafters.core.symbolic import lift
 
 _SPARE_BYTES = 16
 
@@ -47,12 +48,13 @@ def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
         zip(axes_of(problem), variant.tile, largest_box(problem, variant), tiles, strict=True)
     ):
         if variant.owns_keys:
-            size = max(longest_halo(window, count * tile, True), box)
+            size = lift(max, longest_halo(window, count * tile, True), box)
             sizes.append(round_up(size, variant.box[0]) if axis == 0 else size)
         else:
             size = box + round_up((count - 1) * tile, window.stride)
             crosses_borders = axis == 0 and variant.sums_bias_gradient
-            sizes.append(size if crosses_borders else min(size, max(window.group_length(), box)))
+            most = lift(max, window.group_length(), box)
+            sizes.append(size if crosses_borders else lift(min, size, most))
     return tuple(sizes)
 
 

@@ -36,7 +36,7 @@ def _spans_too_far(problem: Problem) -> bool:
         if x and name != "rpb" and (name != "grad" or x.is_packed):
             steps = arguments.steps_in_units(name, x)
             spans.append(sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True)))
-    return max(spans) >= 2**32
+    return any(span >= 2**32 for span in spans)
 
 
 def _fits(problem: Problem, kernel: Kernel) -> bool:
@@ -51,4 +51,4 @@ def is_preferred(problem: Problem, yields_sooner: bool) -> bool:
     tuned = tuning(problem.gpu, "strip_attention")
     box_bytes = prod(variant_of(problem, "forward").inner_box) * record_bytes(problem)
     is_roomy = (tuned.min_boxes << yields_sooner) * box_bytes <= gpu(problem).shared_bytes_per_block
-    return tuned.preferred and is_roomy and all(problem[name].is_packed for name in "qkv")
+    return is_roomy and all(problem[name].is_packed for name in "qkv")

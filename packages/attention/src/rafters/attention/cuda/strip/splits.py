@@ -1,7 +1,7 @@
 """How a strip kernel's work may be split into blocks. None of this is compiled in."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
@@ -12,9 +12,11 @@ from rafters.attention.window import Window
 from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, clamp, round_up
+from rafters.core.symbolic import lift
 
 _REGISTERS_PER_LANE = 512  # of each of an SM's schedulers
 SCHEDULERS = 4
+PREFETCH_AND_WAVES = tuple(itertools.product((0, 1, 2), (1, 2, 4)))  # see `splitter`
 
 
 class Split(NamedTuple):
@@ -57,29 +59,44 @@ def tiles_in_group(problem: Problem, variant: Variant) -> Triple:
     return tuple(map(Window.tiles, axes_of(problem), variant.tile))
 
 
-def candidates(problem: Problem, variant: Variant) -> Iterator[Split]:
-    """Each shape of block that fits, with a few sizes of halo buffer and a few numbers of parts."""
-    target, total = gpu(problem), tiles_in_group(problem, variant)
-    most = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(variant.registers, 8)) // variant.d_splits
-    groups = own_heads(problem, variant) * prod(window.dilation for window in problem.windows)
+def block_shapes(problem: Problem, variant: Variant) -> list[Triple]:
+    """In tiles: those that split each axis evenly."""
+    most, total = _most_tiles(variant), tiles_in_group(problem, variant)
     even_counts = [{ceil_div(n, ceil_div(n, c)) for c in range(1, most + 1)} for n in total]
-    for tiles in itertools.product(*map(sorted, even_counts)):
-        if prod(tiles) > most:
-            continue
-        blocks = tuple(map(ceil_div, total, tiles))
-        rows, *plane = least_staged(problem, variant, tiles)
-        row_bytes = prod(plane) * record_bytes(problem)
-        other_bytes = layout_of(problem, variant, tiles, (0,)).end
-        room = (target.shared_bytes_per_block - other_bytes) // row_bytes
-        if room < rows:
-            continue
-        strips, steps = groups * prod(blocks[1:]), problem.batches * blocks[0]
-        threads, next_rows = prod(tiles) * variant.d_splits * WARP, tiles[0] * variant.tile[0]
-        # No room to prefetch; room for the next iteration; room for the next image too.
-        for spare in sorted({min(x, rows, room - rows) for x in (0, next_rows, rows)}):
-            fitting = target.blocks_per_sm(threads, 1, (rows + spare) * row_bytes + other_bytes)
-            resident = min(fitting, most // prod(tiles))
-            wave = resident * target.sm_count
-            for parts in sorted({clamp(n * wave // strips, 1, steps) for n in (1, 2, 4)}):
-                staged = (rows + spare, *plane)
-                yield Split(tiles, blocks, staged, rows, resident, strips, steps, parts)
+    return [x for x in itertools.product(*map(sorted, even_counts)) if prod(x) <= most]
+
+
+def _most_tiles(variant: Variant) -> int:
+    """That an SM's registers hold."""
+    warps = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(variant.registers, 8))
+    return warps // variant.d_splits
+
+
+def splitter(
+    problem: Problem, variant: Variant, most: Triple
+) -> Callable[[int, int], Split] | None:
+    """Makes splits into blocks of at most this shape; None if one does not fit.
+
+    It takes the room for prefetching (0 for none, 1 for the next iteration, 2 for the next image
+    too), and the waves of blocks.
+
+    """
+    target, total = gpu(problem), tiles_in_group(problem, variant)
+    blocks = tuple(map(ceil_div, total, most))
+    tiles = tuple(map(ceil_div, total, blocks))
+    rows, *plane = least_staged(problem, variant, tiles)
+    row_bytes = prod(plane) * record_bytes(problem)
+    other_bytes = layout_of(problem, variant, tiles, (0,)).end
+    room = (target.shared_bytes_per_block - other_bytes) // row_bytes
+    groups = own_heads(problem, variant) * prod(window.dilation for window in problem.windows)
+    strips, steps = groups * prod(blocks[1:]), problem.batches * blocks[0]
+    threads = prod(tiles) * variant.d_splits * WARP
+
+    def split(prefetch: int, waves: int) -> Split:
+        spare = lift(min, (0, tiles[0] * variant.tile[0], rows)[prefetch], rows, room - rows)
+        fitting = lift(target.blocks_per_sm, threads, 1, (rows + spare) * row_bytes + other_bytes)
+        resident = lift(min, fitting, _most_tiles(variant) // prod(tiles))
+        parts = lift(clamp, waves * resident * target.sm_count // strips, 1, steps)
+        return Split(tiles, blocks, (rows + spare, *plane), rows, resident, strips, steps, parts)
+
+    return split if room >= rows else None

@@ -10,6 +10,7 @@ import torch
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.integers import round_up
+from rafters.core.symbolic import lift, specialized
 
 Kernel = Literal["forward", "query_gradient", "key_gradient"]
 KERNELS: tuple[Kernel, ...] = ("forward", "query_gradient", "key_gradient")
@@ -74,15 +75,20 @@ def panel_n_tiles(problem: Problem, box: Triple) -> int:
     return box[2] // N_TILE if len(problem.windows) == 1 else box[0]
 
 
-@functools.lru_cache(4096)
 def longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
-    """Of any aligned run of so many queries, or keys. Far from the borders, they repeat."""
-    longest, near = 0, 2 * window.size // tokens + window.stride + 2
+    """Of any aligned run of so many queries, or keys."""
+    return lift(_longest_halo, window, tokens, of_keys)
+
+
+@functools.lru_cache(4096)
+def _longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
+    """Past the first window, halos repeat with the stride, until a run meets the last window."""
+    longest, near = 0, (window.size - 1) // tokens + window.stride + 1
     halo = window.queries_of if of_keys else window.halo
     for group in {0, window.dilation - 1}:
         length = window.group_length(group)
         starts = range(0, length, tokens)
-        for start in {*starts[:near], *starts[-near:]}:
+        for start in {*starts[:near], starts[(length - window.size) // tokens], starts[-1]}:
             longest = max(longest, len(halo(range(start, min(start + tokens, length)), group)))
     return longest
 
@@ -106,8 +112,8 @@ def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
         length = round_up(window.group_length(), N_TILE)
         if window != _NO_AXIS and length <= (N_TILE if is_steady else 2 * N_TILE):
             windows = window, window._replace(length=length, dilation=1)
-            halo = max(longest_halo(w, tile[axis], False) for w in windows)
-            box[axis] = min(box[axis], round_up(halo, grain))
+            halo = lift(max, *(longest_halo(w, tile[axis], False) for w in windows))
+            box[axis] = specialized(lift(min, box[axis], round_up(halo, grain)))
     return tuple(box)
 
 

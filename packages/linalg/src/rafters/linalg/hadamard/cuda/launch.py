@@ -71,6 +71,6 @@ def launches(scheduled: _Scheduled) -> list[CudaLaunch]:
 def _spread(problem: Problem) -> int:
     """Over how many blocks a segment goes to use all SMs. Small ones do best two to an SM."""
     work = passes.single_pass(problem)
-    sms = gpu(problem).sm_count / work.segment_count
-    blocks = previous_power_of_two(int(2 * sms if sms >= 4 else sms))
+    sms, count = gpu(problem).sm_count, work.segment_count
+    blocks = previous_power_of_two((2 * sms if sms >= 4 * count else sms) // count)
     return min(blocks, work.size // _LEAST_PART)

@@ -3,12 +3,14 @@
 Times are estimates in microseconds, like those of costs.py.
 """
 
+from math import floor
 from typing import Any, NamedTuple
 
 from rafters.core.backend import gpu
 from rafters.core.device import WARP
-from rafters.core.integers import ceil_div, previous_power_of_two
+from rafters.core.integers import ceil_div, clamp
 from rafters.core.launch import CudaLaunch
+from rafters.core.symbolic import fastest, lift
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul.cuda import split
 from rafters.linalg.matmul.cuda.launch import K_MAJOR, gemm, launch, layout_of
@@ -36,22 +38,29 @@ class Panel(NamedTuple):
 
 
 def panels(problem: Problem) -> list[Panel]:
-    """The fastest first."""
-    known = (Panel(*row) for row in tuning(problem.gpu, "matmul").fp64_panels)
-    return sorted(known, key=lambda panel: panel.microseconds(problem))
+    return [Panel(*row) for row in tuning(problem.gpu, "matmul").fp64_panels]
 
 
 def microseconds(problem: Problem) -> float:
     """Without the launch and the writing of the result."""
-    panel = panel_for(problem)
-    return panel.microseconds(problem) if panel else _microseconds_in_tiles(problem)
+    in_panels: float = lift(min, tuple(panel.microseconds(problem) for panel in panels(problem)))
+    return in_panels if _prefers_panels(problem) else _microseconds_in_tiles(problem)
 
 
 def panel_for(problem: Problem) -> Panel | None:
     """None where single tiles are faster."""
-    panel, per_mb = panels(problem)[0], tuning(problem.gpu, "matmul").fp64_read_per_mb
-    time = panel.microseconds(problem) + per_mb * (problem.a.megabytes + problem.b.megabytes)
-    return panel if time < _microseconds_in_tiles(problem) else None
+    return _fastest(problem, panels(problem)) if _prefers_panels(problem) else None
+
+
+def _prefers_panels(problem: Problem) -> bool:
+    per_mb = tuning(problem.gpu, "matmul").fp64_read_per_mb
+    time: float = lift(min, tuple(panel.microseconds(problem) for panel in panels(problem)))
+    time += per_mb * (problem.a.megabytes + problem.b.megabytes)
+    return bool(time < _microseconds_in_tiles(problem))
+
+
+def _fastest(problem: Problem, among: list[Panel]) -> Panel:
+    return fastest(among, tuple(panel.microseconds(problem) for panel in among))
 
 
 def launches(problem: Problem) -> list[CudaLaunch]:
@@ -66,10 +75,10 @@ def launches(problem: Problem) -> list[CudaLaunch]:
 def repair(problem: Problem, offsets: split.Offsets) -> CudaLaunch:
     tiles, sms = problem.tiles(TILE, TILE), gpu(problem).sm_count
     tuned = tuning(problem.gpu, "matmul")
-    panel = next(panel for panel in panels(problem) if panel.resident == 1)
+    panel = _fastest(problem, [panel for panel in panels(problem) if panel.resident == 1])
     is_cached = problem.a.megabytes + problem.b.megabytes < tuned.l2_megabytes
     tile_step = tuned.repair_tile_step * (1 if is_cached else 2)
-    many_tiles = int(sms * panel.waves(problem) * panel.step / tile_step)
+    many_tiles = floor(sms * panel.waves(problem) * panel.step / tile_step)
     fields = {"gemm": gemm(problem), "tiles": tiles, "panels": panel.count(problem)}
     fields |= {"many_tiles": many_tiles, "layout": split.scratch_layout(problem, offsets)}
     scratch, settings = offsets.scratch, {"WIDTH": panel.width}
@@ -78,8 +87,8 @@ def repair(problem: Problem, offsets: split.Offsets) -> CudaLaunch:
 
 def _split_k(problem: Problem) -> int:
     """Warps share a tile while some are idle. Even with no K left, they share its writing."""
-    idle = previous_power_of_two(gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE))
-    return min(idle, _WARPS)
+    idle = gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE)
+    return 1 << lift(clamp, idle, 1, _WARPS).bit_length() - 1
 
 
 def _microseconds_in_tiles(problem: Problem) -> float:

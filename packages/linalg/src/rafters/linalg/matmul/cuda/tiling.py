@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rafters.core.backend import gpu
 from rafters.core.integers import ceil_div
+from rafters.core.symbolic import fastest, lift, specialized
 from rafters.core.tensor_map import SWIZZLE_BYTES
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
@@ -28,7 +29,11 @@ class Tile(NamedTuple):
 
 
 def tile_for(problem: Problem) -> Tile:
-    return min(tiles_for(problem), key=lambda tile: microseconds(problem, tile))
+    return specialized(fastest(tiles_for(problem), times(problem)))
+
+
+def times(problem: Problem) -> tuple[float, ...]:
+    return tuple(microseconds(problem, tile) for tile in tiles_for(problem))
 
 
 def tiles_for(problem: Problem) -> list[Tile]:
@@ -62,13 +67,18 @@ def microseconds(problem: Problem, tile: Tile) -> float:
     box_rows = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
     products = waves(problem, tile) * (stages * stage + epilogue)
     reads = box_rows * stages * SWIZZLE_BYTES / tuned.l2_bytes_per_us
-    return float(max(products, reads) + tuned.cluster_launch * (tile.cluster > 1))
+    time: float = lift(max, products, reads) + tuned.cluster_launch * (tile.cluster - 1)
+    return time
+
+
+def _pair_size(down: int) -> int:
+    return 2 if down % 2 == 0 or down > 16 else 1
 
 
 def _tile(problem: Problem, rows: int, columns: int) -> Tile:
     """Large tiles pair up and share B, unless that leaves many blocks without rows."""
     down = ceil_div(problem.m, rows)
-    cluster = 2 if min(rows, columns) >= 128 and (down % 2 == 0 or down > 16) else 1
+    cluster = lift(_pair_size, down) if min(rows, columns) >= 128 else 1
     boxes = columns * problem.dtype.itemsize // SWIZZLE_BYTES
     store_stages = min(boxes, 2) if summation.fastest(problem).compensated else boxes
     box_rows = (gpu(problem).shared_bytes_per_block - _BARRIER_BYTES) // SWIZZLE_BYTES

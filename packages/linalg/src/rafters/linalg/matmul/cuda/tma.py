@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
+from rafters.core.symbolic import lift
 from rafters.core.tensor_map import ALIGNMENT, MAX_SIZE, MAX_STRIDE_BYTES, SWIZZLE_BYTES, TensorMap
 from rafters.linalg.matmul.problem import Matrices
 
@@ -25,7 +26,7 @@ class TmaView:
     @property
     def _strides(self) -> tuple[int, int]:
         x, pack = self._seen, ALIGNMENT // self.matrices.dtype.itemsize
-        return x.row_stride if x.rows > 1 else pack, gcd(*x.batch_strides) or pack
+        return x.row_stride if x.rows > 1 else pack, lift(gcd, *x.batch_strides) or pack
 
     @property
     def in_coordinates(self) -> Matrices:

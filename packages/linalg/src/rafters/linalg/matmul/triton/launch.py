@@ -8,6 +8,7 @@ import torch
 from rafters.core.integers import ceil_div, round_up
 from rafters.core.layout import TensorSpec
 from rafters.core.triton_launch import Constant, Integer, Scalar, TritonLaunch
+from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
 from rafters.linalg.matmul.problem import Matrices, Problem
 from rafters.linalg.matmul.triton.double import matmul_double
@@ -15,7 +16,6 @@ from rafters.linalg.matmul.triton.mma import matmul_mma
 from rafters.linalg.matmul.triton.prepare import matmul_round, matmul_split
 from rafters.linalg.matmul.triton.scales import FIELDS, GROUPS
 
-DOUBLE_TILE = 64
 _PADDING = 32
 _WIDEST_BYTES = 144 << 10
 
@@ -92,8 +92,9 @@ def _prepared(
 def _double(
     problem: Problem, flagged: tuple[int, ...], extras: list[TensorSpec | None]
 ) -> TritonLaunch:
-    tensors, programs = [*problem.matrices.values(), *extras], problem.tiles(*[DOUBLE_TILE] * 2)
-    constants: dict[str, Any] = {"TILE": DOUBLE_TILE, "TILE_K": 16, "FLAGGED": flagged}
+    tile = tuning(problem.gpu, "matmul").triton_double_tile
+    tensors, programs = [*problem.matrices.values(), *extras], problem.tiles(tile, tile)
+    constants: dict[str, Any] = {"TILE": tile, "TILE_K": 16, "FLAGGED": flagged}
     return TritonLaunch(problem.gpu, matmul_double, tensors, _gemm(problem), constants, programs, 4)
 
 
