@@ -11,6 +11,7 @@ from rafters.bench.baselines import BASELINES, why_missing, why_unready
 from rafters.bench.tables import Table
 from rafters.core import cache_dir
 from rafters.core.backend import family_of
+from rafters.core.device import GPUS
 from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.linalg.matmul.ops import MATMUL
 from rafters.selection.ops import TOPK
@@ -46,10 +47,12 @@ def tables() -> list[Table]:
         for operator, reasons in refusals.items()
         for name, reason in reasons.items()
     ]
+    gpus = [[name, known.arch, str(known.sm_count)] for name, known in GPUS.items()]
     baselines = [[name, _state_of(name)] for name in BASELINES]
     return [
         Table("Environment", ["item", "value"], [list(fact) for fact in facts.items()], 2),
         Table("Backends", ["operator", "backend", "state"], backends, 3),
+        Table("GPUs for precompile", ["name", "architecture", "SMs"], gpus, 2),
         Table("Baselines", ["baseline", "state"], baselines, 2),
     ]
 

@@ -5,16 +5,12 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
-from rafters.core.backend import choose
 from rafters.core.device import WARP, Gpu
-from rafters.core.launch import CudaLaunch, Launch
-from rafters.core.operator import Operator
+from rafters.core.inspection import Call, explain, planning_for
+from rafters.core.launch import CudaLaunch
 from rafters.core.triton_launch import TritonLaunch
 
 _PACKAGES = ("attention", "attention.compat", "linalg", "selection", "softmax")
@@ -23,25 +19,11 @@ _LAUNCH = """  {}: {} blocks of {} threads, {} bytes of dynamic shared memory
     {REG} registers, {STACK} bytes of stack (spills)"""
 
 
-class Call(NamedTuple):
-    operator: Operator[Any]
-    problem: Any
-    backend: str
-
-    def launches(self) -> tuple[str, list[Launch]]:
-        """With the full name of the backend that serves it."""
-        row = choose(self.operator.table, self.backend, self.problem)
-        return row.name, [*getattr(row.plan(self.problem), "launches", ())]
-
-
 def calls_of(function: Callable[[], object], gpu: Gpu) -> list[Call]:
-    """Runs `function`, and lists its calls of operators as they would be planned on `gpu`."""
-    with mock.patch.object(Operator, "call", autospec=True, side_effect=Operator.call) as spy:
+    """Runs `function`, and lists its calls of operators. Meta tensors count as `gpu`'s."""
+    with planning_for(gpu), explain() as calls:
         function()
-    return [
-        Call(operator, replace(operator.select(*arguments, "torch")[1], gpu=gpu), backend)
-        for (operator, *arguments, backend), _ in spy.call_args_list
-    ]
+    return calls
 
 
 def report(code: str, gpu: Gpu, sass: bool) -> Iterator[str]:
@@ -54,9 +36,8 @@ def report(code: str, gpu: Gpu, sass: bool) -> Iterator[str]:
     if not calls:
         raise ValueError("it calls no operator of rafters")
     for call in calls:
-        name, launches = call.launches()
-        yield f"{call.operator.op.name()} on {gpu.arch}: {name}"
-        for x in (x for x in launches if isinstance(x, CudaLaunch | TritonLaunch)):
+        yield f"rafters::{call.operator} on {gpu.arch}: {call.kernel}"
+        for x in (x for x in call.launches() if isinstance(x, CudaLaunch | TritonLaunch)):
             if isinstance(x, CudaLaunch):
                 grid = x.kernel, x.blocks, x.threads, x.shared_bytes, x.settings
             else:
@@ -69,9 +50,9 @@ def report(code: str, gpu: Gpu, sass: bool) -> Iterator[str]:
 
 
 def resource_usage(cubin: bytes) -> dict[str, int]:
-    """The registers (REG) and the spilled bytes (STACK) of a kernel's thread."""
+    """A thread's registers (REG) and spilled bytes (STACK), and static shared bytes (SHARED)."""
     text = _read_cubin("cuobjdump", "--dump-resource-usage", cubin)
-    return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", text)}
+    return {name: int(value) for name, value in re.findall(r"(REG|STACK|SHARED):(\d+)", text)}
 
 
 def disassembly(cubin: bytes) -> str:
