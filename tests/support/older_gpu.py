@@ -27,10 +27,14 @@ def pretend(gpu):
 
     def through_ptx(program, target):
         ptx = compile_program(program, "ptx").code.decode()
+        if f".target {gpu.arch}\n" not in ptx:  # a test that only compiles, for some other GPU
+            return compile_program(program, target)
         options = cuda.core.ProgramOptions(arch="sm_90")
         return compile_program(cuda.core.Program(ptx, "ptx", options), target)
 
-    def triton_for_hopper(backend, ptx, metadata, options, _):
+    def triton_for_hopper(backend, ptx, metadata, options, capability):
+        if f"sm_{capability}" != gpu.arch:
+            return make_cubin(backend, ptx, metadata, options, capability)
         assert metadata["shared"] <= gpu.shared_bytes_per_block
         return make_cubin(backend, ptx, metadata, options, 90)
 

@@ -2,8 +2,10 @@
 
 import pytest
 
-from harness import DEVICE, assert_same_bits, each, normal
+from harness import DEVICE, assert_same_bits, current_gpu, each, normal
 from matmul_checks import SPLITTING, check, operands
+from rafters.core.device import GPUS
+from rafters.core.tuning import tuning
 
 SIDE = 300 if DEVICE == "cuda" else 70
 each_splitting = each(SPLITTING)
@@ -100,3 +102,13 @@ def test_a_few_elements_in_every_tile(backend, shape, transposed):
     assert same[::8].float().mean() > 0.999
     assert_left_alone(same[1::8])
     assert_same_bits(check(a, b, backend)[1::8], before[1::8])
+
+
+@each(["triton.mma", "triton.double"])
+def test_blackwells_float64_tile(backend, monkeypatch):
+    """A row of infinities is repaired in every tile that it crosses."""
+    tile = tuning(GPUS["B200"], "matmul").triton_double_tile
+    monkeypatch.setattr(tuning(current_gpu(), "matmul"), "triton_double_tile", tile)
+    a, b = operands(SIDE, SIDE, 256)
+    a[SIDE - 3, 5] = float("inf")
+    assert check(a, b, backend)[SIDE - 3].isinf().all()
