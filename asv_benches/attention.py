@@ -76,3 +76,8 @@ class OptionsBackward(Tracked, suite="attention", series="options_backward"):
 class Cpu(Tracked, suite="attention", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()
+
+
+class Host(Tracked, suite="attention", series="host"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

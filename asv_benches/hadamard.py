@@ -41,3 +41,8 @@ class Kernels(Tracked, suite="hadamard", series="kernels"):
 class Cpu(Tracked, suite="hadamard", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()
+
+
+class Host(Tracked, suite="hadamard", series="host"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

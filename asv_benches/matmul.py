@@ -41,3 +41,8 @@ class Loop(Tracked, suite="matmul", series="loop"):
 class Cpu(Tracked, suite="matmul", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()
+
+
+class Host(Tracked, suite="matmul", series="host"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

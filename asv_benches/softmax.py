@@ -36,3 +36,8 @@ class Ladder(Tracked, suite="softmax", series="ladder"):
 class Cpu(Tracked, suite="softmax", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()
+
+
+class Host(Tracked, suite="softmax", series="host"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

@@ -41,3 +41,8 @@ class Kernels(Tracked, suite="topk", series="kernels"):
 class Cpu(Tracked, suite="topk", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()
+
+
+class Host(Tracked, suite="topk", series="host"):
+    def setup_cache(self) -> Cases:
+        return self.measure()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from rafters.bench import results
 from rafters.bench.results import Case, Measurement
 from rafters.bench.suites import SUITES, package_of
-from rafters.bench.workload import ALL_CEILINGS, OURS, Series, Workload, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, HOST, OURS, Series, Workload, is_baseline, is_ours
 
 from . import REPLAYED
 
@@ -40,7 +40,7 @@ class Tracked(ABC):
         else:
             from rafters.bench import environment
 
-            if self.series.device != environment.default_device() or _predates(self.series.suite):
+            if self.series.device != environment.default_device() or _predates(self.series):
                 return {}
             from rafters.bench import runner
 
@@ -101,10 +101,10 @@ def _in_drawing_order(implementations: tuple[str, ...]) -> list[str]:
     return rivals + forced[::-1] + [name for name in implementations if name in ALL_CEILINGS]
 
 
-def _predates(suite: str) -> bool:
-    """Whether the commit lacks the suite's package, which would then come from the working tree."""
+def _predates(series: Series) -> bool:
+    """Whether the commit lacks what the series needs, which would come from the working tree."""
     if not (checkout := os.environ.get("ASV_BUILD_DIR")):
         return False
-    package = package_of(suite)
-    folders = (f"packages/*/src/{name.replace('.', '/')}" for name in ("rafters.core", package))
-    return not all(any(Path(checkout).glob(folder)) for folder in folders)
+    needed = ["rafters/core", package_of(series.suite).replace(".", "/")]
+    needed += ["rafters/core/inspection.py"] * (series.name == HOST)
+    return not all(any(Path(checkout).glob(f"packages/*/src/{path}")) for path in needed)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from harness import DEVICE, H100, attempt
+from harness import DEVICE, H100, attempt, current_gpu
 from rafters.bench import suites, tune
 from rafters.bench.cli import app
 from rafters.core.tuning import tuning
@@ -43,7 +43,7 @@ def test_a_triton_kernel_shows_too():
         (["randn(4, 4).sum()"], "it calls no operator"),
         (["softmax(randn(4, 4), 7)"], "dim"),
         (["softmax(randn(4, 2**20), backend='cuda.warp')"], "cannot serve this input"),
-        (["softmax(randn(4, 4))", "--gpu", "T4"], "use one of H100, A100"),
+        (["softmax(randn(4, 4))", "--gpu", "T4"], "use one of A100, A30"),
     ],
 )
 def test_a_bad_call_gets_a_message(arguments, message):
@@ -55,13 +55,14 @@ def test_a_bad_call_gets_a_message(arguments, message):
 @pytest.mark.parametrize("fastest", [64, 128, 256])
 def test_tuning_keeps_only_a_faster_value(monkeypatch, fastest):
     """A made-up time stands in for the GPU. The plans are real."""
-    section = tuning(H100, "softmax")
+    gpu = current_gpu() or H100
+    section = tuning(gpu, "softmax")
     monkeypatch.setattr(section, "warp_threads", 128)
     monkeypatch.setattr(tune._Case, "seconds", lambda _: 1 + (section.warp_threads != fastest))
     series = suites.select(["softmax"], DEVICE, quick=True)[0]
     first = series.workloads[0]
     narrow = replace(first, parameters=first.parameters | {"shape": [8192, 64]})
-    lines = list(tune.refit([replace(series, workloads=(narrow,))], H100, "softmax."))
+    lines = list(tune.refit([replace(series, workloads=(narrow,))], gpu, "softmax."))
     assert section.warp_threads == fastest
     assert sum(" is better" in line for line in lines) == (fastest != 128)
     assert any(line.startswith("softmax.warp_threads: 128 -> 64") for line in lines)

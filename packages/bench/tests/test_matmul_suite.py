@@ -49,7 +49,8 @@ def test_the_tf32_baseline_sets_the_switch_only_for_its_call(monkeypatch):
 def test_a_loop_has_1000_calls_and_a_sample_rests(monkeypatch):
     events = []
     monkeypatch.setattr(timer.time, "sleep", events.append)
-    monkeypatch.setattr(timer.WallTimer, "_drain", lambda _: events.append("drain"))
+    for module in (torch.cpu, torch.cuda):
+        monkeypatch.setattr(module, "synchronize", lambda _=None: events.append("drain"))
     monkeypatch.setattr(torch, "mm", lambda a, b: events.append("call") or a @ b)
     measured(small("loop", ("torch",)))
     assert events[-1002:] == ["drain", *["call"] * 1000, "drain"]

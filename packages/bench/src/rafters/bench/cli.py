@@ -20,7 +20,7 @@ from rafters.bench import files, results, suites, tables
 from rafters.bench.commits import GitError
 from rafters.bench.drawing import MAX_DRAWS
 from rafters.bench.gate import run as gating
-from rafters.bench.workload import Device, Series
+from rafters.bench.workload import FIRST_CALL, HOST, Device, Series
 
 app = typer.Typer(
     help="GPU kernels for PyTorch: see what is usable here, and measure it.",
@@ -40,6 +40,9 @@ PlotFolder = Annotated[
     typer.Option(
         "--plot", metavar="DIR", callback=_at_home, help="Write SVG plots to this folder."
     ),
+]
+JsonFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", callback=_at_home, help="Save the run here.")
 ]
 Filter = Annotated[
     str, typer.Option("--filter", metavar="TEXT", help="Only workloads whose name holds this.")
@@ -79,9 +82,7 @@ def bench(
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer workloads and samples.")] = False,
     containing: Filter = "",
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", callback=_at_home, help="Save the run here.")
-    ] = None,
+    json: JsonFile = None,
     plot: PlotFolder = None,
     draw: Annotated[
         int | None,
@@ -133,6 +134,26 @@ def bench(
 
 
 @app.command()
+def first_call(containing: Filter = "", json: JsonFile = None) -> None:
+    """Time each operator's first call: compiling (JIT), precompiled (AOT), and the rivals'."""
+    from rafters.bench import environment
+    from rafters.bench.host import first_call
+    from rafters.bench.host.calls import SMALL_CALLS
+
+    if not any(containing in operator for operator in SMALL_CALLS):
+        _fail(f"--filter {containing!r} matches none of {', '.join(SMALL_CALLS)}")
+    if not environment.gpu():
+        _fail("first calls need an NVIDIA GPU")
+    if json:
+        _require_file(json)
+    run = first_call.measure(containing)
+    unsaved = _save(run, json) if json else []
+    _show(run)
+    if problems := run.faults() + unsaved:
+        _fail("\n".join(problems), code=2 if unsaved else 1)
+
+
+@app.command()
 def report(
     file: Annotated[Path, typer.Argument(help="A run saved by `rafters bench --json`.")],
     plot: PlotFolder = None,
@@ -152,7 +173,9 @@ def report(
 @app.command()
 def kernel(
     code: Annotated[str, typer.Argument(help='Python, such as "softmax(randn(64, 4096))".')],
-    gpu: Annotated[str, typer.Option(help="H100 or A100. Default: this one, or an H100.")] = "",
+    gpu: Annotated[
+        str, typer.Option(help="One that `info` lists. Default: this one, or an H100.")
+    ] = "",
     sass: Annotated[bool, typer.Option("--sass", help="Print the machine code too.")] = False,
 ) -> None:
     """Show the kernels that a call launches, with their registers and spills. Needs no GPU."""
@@ -292,14 +315,20 @@ def _show(run: results.Run) -> None:
     console.print(f"{run.device}, {run.created}")
     console.print(", ".join(f"{name} {version}" for name, version in run.versions.items()), "\n")
     for series in run.series:
-        for table in (tables.detailed(series), tables.eager(series)):
+        views = {FIRST_CALL: [tables.first_calls]}.get(
+            series.suite, [tables.detailed, tables.eager]
+        )
+        for table in (view(series) for view in views[series.name == HOST :]):
             if table.rows:
                 console.print(table.to_rich())
         for line in tables.remarks(series):
             console.print(line)
         console.print()
-    console.print("ceiling: share of the copy or read rate. vs best: speedup over the best rival.")
-    console.print("extra MiB: peak memory beyond the inputs and the results.")
+    if any(series.suite != FIRST_CALL and series.name != HOST for series in run.series):
+        console.print(
+            "ceiling: share of the copy or read rate. vs best: speedup over the best rival."
+        )
+        console.print("extra MiB: peak memory beyond the inputs and the results.")
     if drawn := [series for series in run.series if series.seed is not None]:
         console.print("", tables.drawn(drawn).to_rich())
 

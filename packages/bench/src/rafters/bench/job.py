@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from rafters.bench.timer import Call, Inputs, Result
-from rafters.bench.workload import Series, Workload
+from rafters.bench.workload import HOST, Series, Workload
 
 
 class UnsupportedError(Exception):
@@ -22,7 +22,8 @@ class Job(Protocol):
 
     def call(self, implementation: str) -> Call:
         """Ours or a baseline, as a function of the inputs. Its `detail`, if any, is reported. One
-        that computes an equivalent function, but not the same, brings its own `oracle`."""
+        that computes an equivalent function, but not the same, brings its own `oracle`, and one
+        whose Python loop is not plain its own `eager_timer`."""
 
     def kernel(self, backend: str) -> str:
         """The full name of what `backend` runs. Raises ValueError if it refuses the inputs."""
@@ -57,7 +58,8 @@ class Exact(Protocol):
 
 def job_of(series: Series, workload: Workload) -> Job:
     """Builds the `Job` of `suites/SUITE/job.py`, on seeded random inputs."""
-    module = importlib.import_module(f"rafters.bench.suites.{series.suite}.job")
+    folder = HOST if series.name == HOST else f"suites.{series.suite}"
+    module = importlib.import_module(f"rafters.bench.{folder}.job")
     generator = torch.Generator(series.device).manual_seed(0)
     job: Job = module.Job(generator, **workload.parameters)
     return job

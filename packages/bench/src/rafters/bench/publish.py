@@ -6,8 +6,8 @@ A page asks for a table with a pair of comments, and what stands between them is
     <!-- end -->
 
 The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), `drawn`
-(which names suites), and `setup` (which names files). `docs/results/SUITE.json` holds each suite's
-run, and `SUITE-TOPIC.json` any of its series that were measured apart from that.
+and `host` (which name suites), and `setup` (which names files). `docs/results/SUITE.json` holds
+each suite's run, and `SUITE-TOPIC.json` any of its series that were measured apart from that.
 """
 
 import re
@@ -19,6 +19,7 @@ from rafters.bench import results, tables
 from rafters.bench.plots import save_plots, save_speedups
 from rafters.bench.results import Run, SeriesResult
 from rafters.bench.suites import SUITES
+from rafters.bench.workload import HOST
 
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) ([^>]+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TABLES = {
@@ -26,6 +27,7 @@ _TABLES = {
     "errors": tables.errors,
     "shares": tables.shares,
     "eager": tables.eager,
+    "first_calls": tables.first_calls,
     "memory": tables.memory,
 }
 
@@ -47,6 +49,8 @@ def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
         return _setup([runs[name] for name in names])
     if kind == "drawn":
         return tables.drawn([_series(f"{name}/drawn", runs) for name in names]).to_markdown()
+    if kind == HOST:
+        return tables.host([_series(f"{name}/{HOST}", runs) for name in names]).to_markdown()
     if kind == "headline":
         return tables.headline([_series(name, runs) for name in names]).to_markdown()
     return _TABLES[kind](_series(names[0], runs)).to_markdown()
@@ -69,8 +73,9 @@ def series_of(suite: str, runs: dict[str, Run]) -> list[SeriesResult]:
 
 
 def _listed(suite: str, runs: dict[str, Run]) -> Run:
-    """All of a suite's workloads, without its drawn calls."""
-    return replace(runs[suite], series=[s for s in series_of(suite, runs) if s.seed is None])
+    """All of a suite's workloads, without its drawn calls and those that time the host."""
+    listed = [s for s in series_of(suite, runs) if s.seed is None and s.name != HOST]
+    return replace(runs[suite], series=listed)
 
 
 def _series(name: str, runs: dict[str, Run]) -> SeriesResult:

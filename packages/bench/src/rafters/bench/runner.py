@@ -1,7 +1,7 @@
 """Measures workloads: check each implementation, then time those that are right, in turns."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
@@ -44,7 +44,11 @@ def measure(
                 series.seed,
             )
         )
-    measured = dict.fromkeys(series.suite for series in chosen)
+    return run_of(results, dict.fromkeys(series.suite for series in chosen))
+
+
+def run_of(results: list[SeriesResult], measured: Iterable[str]) -> Run:
+    """With today's date, machine and sources. `measured` names suites."""
     return Run(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         device=environment.device_name(),
@@ -124,7 +128,9 @@ def _in_turns(
             if call is None:
                 continue
             timers[name] = _timer_of(call, rotation)
-            if workload.eager:
+            if hasattr(call, "eager_timer"):
+                eager_timers[name] = call.eager_timer()
+            elif workload.eager:
                 eager_timers[name] = WallTimer(call, inputs, workload.eager_calls)
         except torch.OutOfMemoryError:
             raise

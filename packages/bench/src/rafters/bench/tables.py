@@ -156,6 +156,26 @@ def eager(series: SeriesResult) -> Table:
     return Table("Wall time per call in a Python loop, us", ["Workload", *names], rows)
 
 
+def host(chosen: list[SeriesResult]) -> Table:
+    """A row for each suite's small call, and a column for each loop: ours, then torch's."""
+
+    def times(case: Case) -> str:
+        return " / ".join(filter(None, (microseconds(m.eager_seconds) for m in case.measurements)))
+
+    rows = [[f"`{s.cases[0].parameters['operator']}`", *map(times, s.cases)] for s in chosen]
+    loops = [case.parameters["loop"].replace("-", " ").capitalize() for case in chosen[0].cases]
+    return Table("", ["Ours / torch, us", *loops], rows)
+
+
+def first_calls(series: SeriesResult) -> Table:
+    def milliseconds(m: Measurement | None) -> str:
+        return "" if m is None else _number(m.seconds and m.seconds * 1e3, ",.0f") or m.status
+
+    names = series.implementations
+    rows = [[case.label, *map(milliseconds, map(case.of, names))] for case in series.cases]
+    return Table("", ["First call, ms", *map(short_name, names)], rows)
+
+
 def memory(series: SeriesResult) -> Table:
     """Peak memory beyond the inputs and the results."""
     names = series.contenders

@@ -134,14 +134,15 @@ class WallTimer:
         self._count = calls or fitting
 
     def sample(self) -> float:
-        call, inputs = self._call, self._inputs
-        self._drain()
-        start = time.perf_counter()
-        for _ in range(self._count):
-            call(*inputs)
-        self._drain()
-        return (time.perf_counter() - start) / self._count
+        return wall_seconds(self._call, [self._inputs] * self._count)
 
-    def _drain(self) -> None:
-        if self._inputs[0].is_cuda:
-            torch.cuda.synchronize(self._inputs[0].device)
+
+def wall_seconds(call: Call, sequence: Sequence[Inputs]) -> float:
+    """Per call, of a loop over these inputs."""
+    drain = torch.cuda.synchronize if sequence[0][0].is_cuda else torch.cpu.synchronize
+    drain(sequence[0][0].device)
+    start = time.perf_counter()
+    for inputs in sequence:
+        call(*inputs)
+    drain(sequence[0][0].device)
+    return (time.perf_counter() - start) / len(sequence)

@@ -8,8 +8,9 @@ from typing import Any
 
 from rafters.bench import kernels, runner
 from rafters.bench.job import job_of
-from rafters.bench.workload import OURS, Series
+from rafters.bench.workload import HOST, OURS, Series
 from rafters.core.device import Gpu
+from rafters.core.operator import forget_all_plans
 from rafters.core.tuning import record_of
 
 _GAIN = 0.97  # a ratio of times above this may be noise
@@ -19,14 +20,14 @@ class _Case:
     def __init__(self, series: Series, gpu: Gpu) -> None:
         job = job_of(series, series.workloads[0])
         self._series = series
-        self._calls = kernels.calls_of(partial(job.call(OURS), *job.inputs), gpu)
+        inputs = job.inputs if job.inputs[0].is_cuda else [x.to("meta") for x in job.inputs]
+        self._calls = kernels.calls_of(partial(job.call(OURS), *inputs), gpu)
 
     def plans(self) -> object:
         return [call.launches() for call in self._calls]
 
     def seconds(self) -> float:
-        for call in self._calls:
-            call.operator.forget_plans()
+        forget_all_plans()
         (found,) = runner.measure_case(self._series, self._series.workloads[0]).measurements
         if found.seconds is None:
             raise RuntimeError(f"{found.status}: {found.detail}")
@@ -37,7 +38,10 @@ def refit(chosen: Sequence[Series], gpu: Gpu, containing: str) -> Iterator[str]:
     """Tries a step down and a step up for each number, on the workloads whose plans that changes.
     It keeps a step that makes them faster, and yields a line for each that it timed."""
     single = (
-        replace(s, implementations=(OURS,), workloads=(w,)) for s in chosen for w in s.workloads
+        replace(s, implementations=(OURS,), workloads=(w,))
+        for s in chosen
+        for w in s.workloads
+        if s.name != HOST
     )
     cases = [_Case(series, gpu) for series in single]
     for section, values in record_of(gpu).items():

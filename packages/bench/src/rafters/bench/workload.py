@@ -14,6 +14,8 @@ CEILINGS = ("copy", "copy kernel")
 """Those of an operator that writes as much as it reads."""
 READ_CEILINGS = ("read", "read kernel")
 ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS)
+HOST, FIRST_CALL = "host", "first-call"
+"""The name of each suite's series for the host's cost, and the suite of `rafters first-call`."""
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Unit = Literal["GB/s", "TFLOP/s"]

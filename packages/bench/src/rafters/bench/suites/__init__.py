@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from rafters.bench.host.series import host_series
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.hadamard import series as hadamard
 from rafters.bench.suites.matmul import drawn as drawn_matmul
@@ -15,11 +16,11 @@ from rafters.bench.suites.topk import series as topk
 from rafters.bench.workload import Device, Series
 
 SUITES: dict[str, tuple[Series, ...]] = {
-    "softmax": softmax.SERIES,
-    "attention": attention.SERIES,
-    "topk": topk.SERIES,
-    "hadamard": hadamard.SERIES,
-    "matmul": matmul.SERIES,
+    "softmax": (*softmax.SERIES, host_series("softmax", "softmax")),
+    "attention": (*attention.SERIES, host_series("attention", "na2d")),
+    "topk": (*topk.SERIES, host_series("topk", "topk")),
+    "hadamard": (*hadamard.SERIES, host_series("hadamard", "hadamard_transform")),
+    "matmul": (*matmul.SERIES, host_series("matmul", "matmul")),
 }
 DISTRIBUTIONS = {
     "softmax": drawn_softmax.DISTRIBUTION,

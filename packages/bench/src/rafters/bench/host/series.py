@@ -1,0 +1,14 @@
+"""The series that each suite has for the host's cost of its operator."""
+
+from rafters.bench.workload import HOST, OURS, Series, Workload
+
+LOOPS = ("known-size", "new-sizes", "autocast", "training")
+
+
+def host_series(suite: str, operator: str) -> Series:
+    """`operator` is a key of `SMALL_CALLS`. So little is moved that no rate is meant."""
+    workloads = tuple(
+        Workload(f"{operator}-{loop}", {"operator": operator, "loop": loop}, 1, 0, eager=True)
+        for loop in LOOPS
+    )
+    return Series(suite, HOST, f"Small calls of {operator}", (OURS, "torch"), workloads)
