@@ -108,6 +108,14 @@ def test_the_readme_example_runs():
     assert names["best"].equal(names["probabilities"].topk(50).values)
 
 
+def test_the_operators_example_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAFTERS_CACHE_DIR", str(tmp_path))
+    names = run_example("docs/operators.md")
+    assert [call.operator for call in names["calls"]] == ["softmax", "softmax_backward"]
+    assert [call.kernel for call in names["planned"]] == ["cuda.strip"] * 4
+    assert len([*tmp_path.rglob("*.cubin")]) >= 3
+
+
 def test_the_softmax_example_runs():
     names = run_example("docs/softmax.md")
     assert names["probabilities"].sum(-1).tolist() == pytest.approx([1] * 8, rel=1e-5)
@@ -132,8 +140,8 @@ from rafters.bench.kernels import calls_of
 from rafters.sums.ops import row_sum
 
 x = torch.randint(-4, 5, (3, 77, 5), device=DEVICE).half().permute(2, 0, 1).requires_grad_()
-(call,) = calls_of(lambda: row_sum(x), H100)
-name, (launch,) = call.launches()
+(call,) = calls_of(lambda: row_sum(x.to("meta")), H100)
+name, (launch,) = call.kernel, call.launches()
 assert launch.cubin().startswith(b"\\x7fELF")
 for function in (row_sum, torch.compile(row_sum, fullgraph=True, backend="aot_eager")):
     y = function(x, backend=name if DEVICE == "cuda" else "auto")
