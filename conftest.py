@@ -79,15 +79,20 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """The largest inputs of named kernels are sized for Hopper. A smaller GPU may refuse them."""
+def pytest_runtest_call(item):
+    """A smaller GPU may refuse the inputs of a test that is marked `sized_for_hopper`."""
     import harness
 
     try:
         return (yield)
     except ValueError as error:
         gpu, most = harness.current_gpu(), harness.H100.shared_bytes_per_block
-        if gpu and gpu.shared_bytes_per_block < most and "this GPU's shared memory" in str(error):
+        may_refuse = item.get_closest_marker("sized_for_hopper") and gpu
+        if (
+            may_refuse
+            and gpu.shared_bytes_per_block < most
+            and "this GPU's shared memory" in str(error)
+        ):
             pytest.skip("needs Hopper's shared memory")
         raise
 

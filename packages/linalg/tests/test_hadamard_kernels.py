@@ -40,6 +40,7 @@ def ragged_rows(width):
 @each_tile
 @each_dtype
 @pytest.mark.parametrize("bits", range(16))
+@pytest.mark.sized_for_hopper
 def test_powers_of_two_in_one_pass(backend, dtype, bits):
     check_transform(normal(ragged_rows(2**bits), 2**bits, dtype=dtype), backend, 0.3)
 
@@ -110,6 +111,7 @@ def test_widths_with_a_base(backend, dtype, width):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("rows", [1, 301, 2500])  # persistent blocks: idle, by stride, by ticket
 @pytest.mark.parametrize("width", [32_768, 28_672, 53_248, 18_944, 13_824, 7168, 2304])
+@pytest.mark.sized_for_hopper
 def test_many_rows(backend, dtype, rows, width):
     x = normal(rows, width, dtype=dtype)
     assert_same_bits(check_rotation(x, backend), hadamard_rotate(x, out=x, backend=backend))

@@ -65,6 +65,7 @@ SHAPES = [
 
 @each_kernel
 @pytest.mark.parametrize(("width", "k"), few_or_all(SHAPES if ON_GPU else SHAPES[:8:2], SHAPES))
+@pytest.mark.sized_for_hopper
 def test_shapes(backend, width, k):
     if width != width_for(backend, width) or (width > 1040 and not ON_GPU):
         pytest.skip("too wide for this kernel, or for the interpreter")
@@ -89,6 +90,7 @@ def test_row_counts(backend, rows):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("width", [700, 1024, 2047, 4099, 6000, 8192, 12_345, 32_768])
+@pytest.mark.sized_for_hopper
 def test_many_rows_of_middle_width(dtype, width):
     x = torch.cat([hard_rows(width, dtype) for _ in range(14)])
     for backend in ("cuda.resident", "cuda.stream"):
@@ -215,6 +217,7 @@ def test_a_sample_that_misleads(backend, groups):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [20, 300])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.sized_for_hopper
 def test_a_sample_that_meets_only_ties(rows, dtype):
     """The last winner is in a short stretch, better or worse than the rest, that samples miss."""
     width, stretch = 8192, 120
