@@ -81,7 +81,7 @@ GPUS = {
     )
     for name, sm_count in sm_counts.items()
 }
-"""Those that can be planned for by name, from NVIDIA's data sheets."""
+"""Those that can be planned for by name. Only the H100 and the H200 were checked on a card."""
 
 
 def gpu_named(name: str | None) -> Gpu:
