@@ -4,7 +4,6 @@ import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -20,7 +19,7 @@ from rafters.core.triton_launch import TritonLaunch
 from rafters.linalg import matmul
 from rafters.softmax import softmax
 
-LIMITS = {  # a block's shared memory, from the CUDA programming guide, and a cluster's blocks
+LIMITS = {  # a block's shared memory, and a cluster's blocks
     "A100": (163 * 1024, 1),
     "A10": (99 * 1024, 1),
     "L40S": (99 * 1024, 1),
@@ -36,26 +35,14 @@ LIMITS = {  # a block's shared memory, from the CUDA programming guide, and a cl
 def launches_on(gpu, *functions):
     found = []
     for function in functions:
-        with suppress(RefusalError):
-            found += [
-                x
-                for call in calls_of(partial(refusable, function), GPUS[gpu])
-                for x in call.launches()
-            ]
+        try:
+            calls = calls_of(function, GPUS[gpu])
+        except ValueError as error:
+            if "cannot serve this input" not in str(error):
+                raise
+        else:
+            found += [x for call in calls for x in call.launches()]
     return [x for x in found if isinstance(x, CudaLaunch | TritonLaunch)]
-
-
-class RefusalError(Exception):
-    pass
-
-
-def refusable(function):
-    try:
-        function()
-    except ValueError as error:
-        if "cannot serve this input" not in str(error):
-            raise
-        raise RefusalError from None
 
 
 def drawn(count):

@@ -1,23 +1,16 @@
 """Calls of every operator on meta tensors, with sizes and layouts drawn at random."""
 
-import math
-
 import torch
 
 from rafters import attention, linalg, selection, softmax
 from rafters.attention import compat
+from rafters.bench.drawing import size
 
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+F32, BF16 = torch.float32, torch.bfloat16
 
 
 def meta(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
-
-
-def size(rng, low, high):
-    """Log-uniform, and in half the draws a multiple of 8."""
-    n = round(math.exp(rng.uniform(math.log(low), math.log(high))))
-    return max(n - n % rng.choice([1, 8]), low)
 
 
 def strided(rng, *shape, dtype=BF16):

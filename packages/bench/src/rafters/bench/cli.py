@@ -315,10 +315,7 @@ def _show(run: results.Run) -> None:
     console.print(f"{run.device}, {run.created}")
     console.print(", ".join(f"{name} {version}" for name, version in run.versions.items()), "\n")
     for series in run.series:
-        views = {FIRST_CALL: [tables.first_calls]}.get(
-            series.suite, [tables.detailed, tables.eager]
-        )
-        for table in (view(series) for view in views[series.name == HOST :]):
+        for table in _tables_of(series):
             if table.rows:
                 console.print(table.to_rich())
         for line in tables.remarks(series):
@@ -331,6 +328,14 @@ def _show(run: results.Run) -> None:
         console.print("extra MiB: peak memory beyond the inputs and the results.")
     if drawn := [series for series in run.series if series.seed is not None]:
         console.print("", tables.drawn(drawn).to_rich())
+
+
+def _tables_of(series: results.SeriesResult) -> list[tables.Table]:
+    if series.suite == FIRST_CALL:
+        return [tables.first_calls(series)]
+    if series.name == HOST:
+        return [tables.eager(series)]
+    return [tables.detailed(series), tables.eager(series)]
 
 
 def _require_file(file: Path) -> None:

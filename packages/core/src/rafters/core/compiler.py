@@ -1,7 +1,6 @@
 """CUDA C++ to cubin, through NVRTC. Needs no GPU.
 
 `cuda.core` is imported only to compile: it takes a while, and it patches `rlcompleter`.
-
 """
 
 import hashlib

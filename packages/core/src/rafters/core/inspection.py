@@ -1,5 +1,6 @@
 """`explain`: which kernel serves each call, and why."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -38,12 +39,9 @@ class Calls(list[Call]):
     """`str` makes a table, in which equal calls share their rows."""
 
     def __str__(self) -> str:
-        counts: dict[tuple[Any, ...], int] = {}
-        for x in self:
-            key = x.operator, x.inputs, x.kernel, *x.passed_over.items()
-            counts[key] = counts.get(key, 0) + 1
+        counts = Counter((x.operator, x.inputs, x.kernel, (*x.passed_over.items(),)) for x in self)
         rows = [("calls", "operator", "inputs", "kernel", "passed over")]
-        for (name, inputs, kernel, *reasons), count in counts.items():
+        for (name, inputs, kernel, reasons), count in counts.items():
             first, *rest = [f"{other}: {reason}" for other, reason in reasons] or [""]
             rows += [(str(count), name, inputs, kernel, first), *[("",) * 4 + (x,) for x in rest]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

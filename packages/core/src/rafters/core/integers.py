@@ -1,7 +1,6 @@
 """Integer arithmetic for tile and grid sizes.
 
 The functions that return a power of two, or a logarithm, return a plain int for a `Symbol`.
-
 """
 
 from math import gcd
@@ -57,5 +56,4 @@ def bucket(value: int, bits: int) -> int:
 
 
 def _round_up_to_bits(value: int, bits: int) -> int:
-    shift = max(value.bit_length() - bits, 0)
-    return -(-value >> shift) << shift
+    return round_up(value, 1 << max(value.bit_length() - bits, 0))

@@ -3,11 +3,12 @@
 from rafters.core.torch_private import constant_when_traced, float32_matmul_precision_getter
 
 _LIBRARIES = {"cuda": "cuda", "meta": "cuda", "cpu": "mkldnn"}  # `precompile` plans for a GPU
+_SWITCHES = {kind: float32_matmul_precision_getter(name) for kind, name in _LIBRARIES.items()}
 _TRUE_FLOAT32 = ("none", "ieee")
 
 
 @constant_when_traced
 def torch_rounds_float32(device_type: str) -> bool:
     """Whether `torch.matmul` may round float32 operands to TF32 or bfloat16 there."""
-    library = _LIBRARIES.get(device_type)
-    return library is not None and float32_matmul_precision_getter(library)() not in _TRUE_FLOAT32
+    switch = _SWITCHES.get(device_type)
+    return switch is not None and switch() not in _TRUE_FLOAT32

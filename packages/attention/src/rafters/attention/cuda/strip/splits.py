@@ -79,7 +79,6 @@ def splitter(
 
     It takes the room for prefetching (0 for none, 1 for the next iteration, 2 for the next image
     too), and the waves of blocks.
-
     """
     target, total = gpu(problem), tiles_in_group(problem, variant)
     blocks = tuple(map(ceil_div, total, most))

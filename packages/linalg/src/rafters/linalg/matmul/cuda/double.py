@@ -43,8 +43,8 @@ def panels(problem: Problem) -> list[Panel]:
 
 def microseconds(problem: Problem) -> float:
     """Without the launch and the writing of the result."""
-    in_panels: float = lift(min, tuple(panel.microseconds(problem) for panel in panels(problem)))
-    return in_panels if _prefers_panels(problem) else _microseconds_in_tiles(problem)
+    estimate = _microseconds_in_panels if _prefers_panels(problem) else _microseconds_in_tiles
+    return estimate(problem)
 
 
 def panel_for(problem: Problem) -> Panel | None:
@@ -54,9 +54,13 @@ def panel_for(problem: Problem) -> Panel | None:
 
 def _prefers_panels(problem: Problem) -> bool:
     per_mb = tuning(problem.gpu, "matmul").fp64_read_per_mb
-    time: float = lift(min, tuple(panel.microseconds(problem) for panel in panels(problem)))
-    time += per_mb * (problem.a.megabytes + problem.b.megabytes)
+    time = _microseconds_in_panels(problem) + per_mb * (problem.a.megabytes + problem.b.megabytes)
     return bool(time < _microseconds_in_tiles(problem))
+
+
+def _microseconds_in_panels(problem: Problem) -> float:
+    time: float = lift(min, tuple(panel.microseconds(problem) for panel in panels(problem)))
+    return time
 
 
 def _fastest(problem: Problem, among: list[Panel]) -> Panel:
