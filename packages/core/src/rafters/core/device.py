@@ -10,7 +10,7 @@ WARP = 32
 MAX_THREADS = 1024
 MAX_BLOCKS = 2**31 - 1
 MAX_CLUSTER = 16
-_PORTABLE_CLUSTER = 8
+PORTABLE_CLUSTER = 8
 _MAX_GPCS = 8
 _REGISTERS_PER_SM = 65536
 _RESERVED_SHARED_BYTES = 1024  # the driver's share of each block, from sm_80
@@ -56,7 +56,11 @@ class Gpu:
         # Only the data-centre chips have GPCs of 16 SMs, and then one of their eight must be whole.
         if self.capability[0] in (9, 10) and self.sm_count > _MAX_GPCS * (MAX_CLUSTER - 1):
             return MAX_CLUSTER
-        return _PORTABLE_CLUSTER
+        return PORTABLE_CLUSTER
+
+    def shared_bytes_for(self, blocks: int) -> int:
+        """Of each, if an SM is to hold so many blocks."""
+        return self.shared_bytes_per_sm // blocks // 128 * 128 - _RESERVED_SHARED_BYTES
 
     def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks an SM holds at once. Exact for blocks of whole warpgroups."""

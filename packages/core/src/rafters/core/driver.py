@@ -7,6 +7,12 @@ import functools
 from ctypes import CDLL, byref, c_char_p, c_void_p
 from typing import Any
 
+_COOPERATIVE_LAUNCH_TOO_LARGE, _INVALID_CLUSTER_SIZE = 720, 912
+
+
+class TooFewSmsError(RuntimeError):
+    """Blocks that must be resident together are more than the current context holds."""
+
 
 @functools.cache
 def driver() -> Any:
@@ -16,7 +22,9 @@ def driver() -> Any:
 def check(status: int) -> None:
     if status:
         driver().cuGetErrorName(status, byref(name := c_char_p()))
-        raise RuntimeError(f"the CUDA driver reported {(name.value or b'an error').decode()}")
+        lacks_sms = status in (_COOPERATIVE_LAUNCH_TOO_LARGE, _INVALID_CLUSTER_SIZE)
+        kind = TooFewSmsError if lacks_sms else RuntimeError
+        raise kind(f"the CUDA driver reported {(name.value or b'an error').decode()}")
 
 
 def result_of(function: Any, *arguments: Any) -> c_void_p:

@@ -23,7 +23,7 @@ _MAX_POINTERS, _MAX_ARGUMENT_BYTES = 32, 4096
 _CONFIG = struct.Struct("7I3Q")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes
 _STREAM_WORD = 4
 _ATTRIBUTE = struct.Struct("Q3I52x")  # CUlaunchAttribute
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 _SHARED_SIZE_BYTES, _MAX_DYNAMIC_SHARED_SIZE_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 1, 8, 14
 
 
@@ -64,6 +64,7 @@ class CudaLaunch:
     shared_bytes: int = 0
     cluster: int = 1
     pdl: bool = True  # where the GPU has it. The kernel must call `pdl_wait()`.
+    cooperative: bool = False  # all blocks are resident at once, so they may wait for each other
     maps: tuple[TensorMap, ...] = ()
     libraries: tuple[str, ...] = ()
 
@@ -125,6 +126,8 @@ class CudaLaunch:
         found = b""
         if (cluster := int(self.cluster)) > 1:
             found += _ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)
+        if self.cooperative:
+            found += _ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)
         if self.pdl and self.gpu.has(Feature.PDL):
             found += _ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
         return create_string_buffer(found)

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod([max(n, 1) for n in shape[axis + 1 :]]) for axis in range(len(shape)))
 
 
-def without(values: Sequence[int], axis: int) -> tuple[int, ...]:
+def without(values: Sequence[_T], axis: int) -> tuple[_T, ...]:
     return (*values[:axis], *values[axis + 1 :])
 
 

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import re
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
@@ -12,7 +13,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 import rafters
 from rafters.core.axes import Axes
-from rafters.core.backend import AUTO, Backend, P, candidates, choose, refusal
+from rafters.core.backend import AUTO, Backend, P, candidates, choose, gpu, refusal
+from rafters.core.driver import TooFewSmsError
 from rafters.core.out import writing_out
 from rafters.core.plan import Plan
 from rafters.core.plan_cache import Options, PlanCache, Tensors
@@ -126,21 +128,42 @@ class Operator(Generic[P]):
     def forget_plans(self) -> None:
         self._direct_plans = PlanCache(self._bind_with_autograd, self._varying, self._setting)
         self._dispatched_plans = PlanCache(self._bind, self._varying, self._setting)
+        self._plans_by_sms: dict[int, PlanCache] = {}
 
     def _checked(self, tensors: Tensors, options: Options, backend: str) -> Options:
         if not isinstance(backend, str) or backend != AUTO:
             candidates(self.table, backend)
         return self._check(*tensors, *options)
 
-    def _bind(self, tensors: Tensors, options: Options, backend: str) -> Callable[..., Any]:
-        row, problem = self.select(tensors, options, backend)
+    def _bind(
+        self, tensors: Tensors, options: Options, backend: str, sms: int = 0
+    ) -> Callable[..., Any]:
+        problem = self.describe(tensors, options, backend)
+        if sms:
+            problem = replace(problem, gpu=replace(gpu(problem), sm_count=sms))
+        row = choose(self.table, backend, problem)
         if (plan := row.plan(problem)) is None:
             checked = self._check(*tensors, *options)
             plan = lift(partial, _with_options, self._reference, checked)
         run = plan.bind() if isinstance(plan, Plan) else plan
+        if isinstance(plan, Plan) and plan.needs_many_sms and (half := gpu(problem).sm_count // 2):
+            run = lift(partial, self._run_or_replan, run, half, options, backend)
         if not self._has_out:
             return run
         return writing_out(run, self._tensor_names, tensors, in_place=self._in_place)
+
+    def _run_or_replan(
+        self, run: Callable[..., Any], sms: int, options: Options, backend: str, *tensors: Any
+    ) -> Any:
+        """A green context has only some of the SMs. Asking for them would slow every call."""
+        try:
+            return run(*tensors)
+        except TooFewSmsError:
+            if sms not in self._plans_by_sms:
+                bind = partial(self._bind, sms=sms)
+                self._plans_by_sms[sms] = PlanCache(bind, self._varying, self._setting)
+        plans, call = self._plans_by_sms[sms], (tensors, options, backend)
+        return (plans.find(*call) or plans.add(*call))(*tensors)
 
     def _bind_with_autograd(
         self, tensors: Tensors, options: Options, backend: str

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from rafters.core.launch import Launch
+from rafters.core.device import PORTABLE_CLUSTER
+from rafters.core.launch import CudaLaunch, Launch
 from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import function_from, lift
 from rafters.core.table import Table
@@ -31,6 +32,12 @@ class Plan:
     inputs: Sequence[str]
     results: Sequence[TensorSpec]  # a call returns a tuple of several, one tensor, or None
     launches: Sequence[Launch]
+
+    @property
+    def needs_many_sms(self) -> bool:
+        """At once, which a part of the GPU may lack."""
+        launches = [x for x in self.launches if isinstance(x, CudaLaunch)]
+        return any(x.cooperative or x.cluster > PORTABLE_CLUSTER for x in launches)
 
     def bind(self) -> Callable[..., Any]:
         """Compiles and loads the kernels. The function takes a call's tensors. Every call runs it,

@@ -143,6 +143,18 @@ def lift(function: Callable[..., _T], *arguments: Any) -> _T:
     return function(*arguments)
 
 
+def unpacked(tree: _T) -> _T:
+    """Nested tuples of symbols, from the symbol for nested tuples that `lift` has returned. Their
+    lengths must not depend on any size."""
+    x: Any = tree
+    if type(x) is not Symbol or not isinstance(x.value, tuple):
+        return tree
+    items = (x.trace.record("{}[{}]", operator.getitem, x, i) for i in range(len(x.value)))
+    make: Any = getattr(x.value, "_make", tuple)
+    result: _T = make(map(unpacked, items))
+    return result
+
+
 def specialized(tree: _T) -> _T:
     """With each symbol replaced by its value, which a guard then holds."""
 

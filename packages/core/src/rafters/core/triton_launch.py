@@ -25,6 +25,7 @@ _TRITON_TYPES = {
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "i8",  # kernels write its bits, as sm_80 lacks the type
     torch.bool: "u1",
+    torch.uint8: "u8",
     torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",

@@ -35,6 +35,10 @@ struct conditional<false, A, B> {
 template <bool FIRST, class A, class B>
 using conditional_t = typename conditional<FIRST, A, B>::type;
 
+// The unsigned integer that is as wide as T.
+template <class T>
+using BitsOf = conditional_t<sizeof(T) == 2, u16, u32>;
+
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr double LOG2_E = 1.4426950408889634;
 

@@ -27,4 +27,12 @@ __device__ inline u32 bfind(u32 x) {
   return x;
 }
 
+// Division by a run-time constant, as a multiplication. Numerator times divisor is below 2^31.
+struct SmallDivisor {
+  u32 value, multiplier;
+
+  __device__ static SmallDivisor of(u32 divisor) { return {divisor, 0x80000000u / divisor + 1}; }
+  __device__ u32 divide(u32 numerator) const { return __umulhi(2 * numerator, multiplier); }
+};
+
 }  // namespace rafters

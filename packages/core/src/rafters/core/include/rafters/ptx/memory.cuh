@@ -164,6 +164,13 @@ __device__ void cp_async(u32 address, const T* source) {
   }
 }
 
+// Copies the first `bytes` of a pack of 16, and writes zeros for the rest.
+__device__ inline void cp_async_partial(u32 address, const void* source, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 // A predicated copy of 8 or 16 bytes. It writes zeros unless the source `exists`. With 16, L2
 // fetches the whole line.
 template <int BYTES>
@@ -188,6 +195,17 @@ __device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;"
 template <int PENDING>
 __device__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// The two halves of a barrier in global memory. Writes before the first are seen after the second.
+__device__ inline void red_add_release(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+__device__ inline u32 ld_acquire(const u32* source) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(source) : "memory");
+  return value;
 }
 
 // For a word that one block writes and others poll. It is the whole message, so no fence is needed.
