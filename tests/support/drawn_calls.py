@@ -34,9 +34,9 @@ def _softmax(rng, backend):
 
 def _topk(rng, backend):
     rows, width = size(rng, 1, 5000), size(rng, 2, 2**20)
-    x, k = strided(rng, rows, width, dtype=rng.choice([F32, BF16])), size(rng, 1, min(width, 4096))
+    x, k = strided(rng, rows, width, dtype=rng.choice([F32, BF16])), size(rng, 1, width)
     if rng.random() < 0.5:
-        selection.topk(x, k, backend=backend)
+        selection.topk(x, k, sorted=rng.random() < 0.5, backend=backend)
     else:
         ends, out = meta(rng.choice([1, rows]), dtype=torch.int32), meta(rows, k, dtype=torch.int32)
         table = rng.choice([None, meta(rows, width, dtype=torch.int32)])

@@ -14,6 +14,7 @@ _INTEGERS = {  # from the shape
     "starts": lambda shape: torch.randint(-3, 40, shape),
     "ends": lambda shape: torch.randint(30, 300, shape, dtype=torch.int32),
     "page_table": lambda shape: torch.randint(1000, shape, dtype=torch.int32),
+    "table_rows": lambda shape: torch.randint(-1, 6, shape),
     "key_mask": lambda shape: torch.rand(shape) < 0.8,
     "signs": lambda shape: torch.randint(2, shape, dtype=torch.int8) * 2 - 1,
 }
@@ -120,6 +121,15 @@ CASES = [
         {"k": 8, "sort_indices": True, "page_size": 4},
         {"k": -1, "page_size": 0},
         differentiable=False,
+    ),
+    Case(
+        selection.topk_indices,
+        {"scores": "b r n", "starts": "b r", "ends": "r", "page_table": "5 9", "table_rows": "b r"},
+        _WIDTHS,
+        {"k": 8, "sort_indices": True, "page_size": 4, "relative": True},
+        {"relative": 1},
+        differentiable=False,
+        label=" with table_rows",
     ),
     Case(linalg.matmul, {"a": "b r n", "b": "b n 72"}, (136, 131), {}, {"precision": "tf16"},
          "down", sizes={"r": 40}),

@@ -10,7 +10,12 @@ from rafters.selection import topk, topk_indices
 WARP_WIDTH = 512
 RESIDENT_WIDTH = 2**15 * (current_gpu().largest_cluster if DEVICE == "cuda" else 1)
 KERNELS = [name for name in backends("topk") if name != "torch"]
-ANY_WIDTH = [name for name in KERNELS if name not in ("cuda.warp", "cuda.resident")]
+_WIDEST = {
+    "cuda.network": WARP_WIDTH - 3,
+    "cuda.warp": WARP_WIDTH - 3,
+    "cuda.resident": RESIDENT_WIDTH,
+}
+ANY_WIDTH = [name for name in KERNELS if name not in _WIDEST]
 
 
 each_kernel, each_backend = each(KERNELS), each([*KERNELS, "torch"])
@@ -18,9 +23,12 @@ each_kernel, each_backend = each(KERNELS), each([*KERNELS, "torch"])
 
 def width_for(backend, width):
     """The width, cut down to what the backend takes."""
-    return min(
-        width, {"cuda.warp": WARP_WIDTH - 3, "cuda.resident": RESIDENT_WIDTH}.get(backend, width)
-    )
+    return min(width, _WIDEST.get(backend, width))
+
+
+def k_for(backend, k, dtype=torch.float32):
+    """Likewise."""
+    return min(k, 128 // dtype.itemsize) if backend == "cuda.network" else k
 
 
 def bits(x):
@@ -71,6 +79,7 @@ def assert_same_rows(result, expected):
 
 
 def check_topk(x, k, backend, **options):
+    k = k_for(backend, k, x.dtype)
     expected = topk(x, k, backend="torch", **options)
     poison_next(expected.indices.shape, torch.int64)
     values, indices = topk(x, k, backend=backend, **options)
@@ -82,6 +91,7 @@ def check_topk(x, k, backend, **options):
 
 def check_indices(scores, k, backend, **options):
     """With and without sorting. Either way, -1 fills just the last slots."""
+    k = k_for(backend, k, scores.dtype)
     expected = topk_indices(scores, k, sort_indices=True, backend="torch", **options)
     poison_next(expected.shape, torch.int32)
     found = topk_indices(scores, k, backend=backend, **options)

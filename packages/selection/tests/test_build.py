@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from math import prod
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from harness import (
     A100,
     DTYPES,
     H100,
+    SMALL_AMPERE,
     assert_all_compile,
     assert_compiles_once,
     few_or_all,
@@ -20,6 +22,7 @@ from harness import (
 )
 from rafters.bench.kernels import resource_usage
 from rafters.core.backend import choose, refusal
+from rafters.selection.cuda import radix
 from rafters.selection.dispatch import TABLE
 from rafters.selection.problem import describe_indices, describe_topk
 
@@ -28,18 +31,18 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 def indices(gpu, shape, k, dtype=F32, sort=False):
     x = torch.empty(shape, dtype=dtype, device="meta")
-    return replace(describe_indices(x, None, None, None, k, 1, sort, 1, False), gpu=gpu)
+    return replace(describe_indices(x, *[None] * 5, k, 1, sort, 1, False, False), gpu=gpu)
 
 
-def values(gpu, shape, k, dtype=F32, largest=True):
+def values(gpu, shape, k, dtype=F32, largest=True, sort=True):
     x = torch.empty(shape, dtype=dtype, device="meta")
-    return replace(describe_topk(x, k, 1, largest, True), gpu=gpu)
+    return replace(describe_topk(x, k, 1, largest, sort), gpu=gpu)
 
 
 def compile_all(gpu):
     """Prints the name of each kernel once it has compiled. Triton must not be interpreting."""
     problems = [
-        indices(gpu, (64, 500), 40),
+        indices(gpu, (64, 500), 20),
         indices(gpu, (640, 197, 4), 40, F16, sort=True),
         values(gpu, (64, 256), 8, BF16, largest=False),
     ]
@@ -66,7 +69,8 @@ def test_every_kernel_compiles(gpu, absent):
         rarely(indices(H100, (64, 131_072), 2048), "cuda.cluster"),
         (indices(H100, (32_768, 65_536), 2048), "cuda.stream"),
         rarely(indices(H100, (32_768, 65_536), 2048, BF16), "cuda.stream"),
-        (indices(A100, (1, 131_072), 2048), "cuda.stream"),
+        (indices(A100, (100, 131_072), 2048), "cuda.stream"),
+        (values(H100, (4_000_000, 4), 2, BF16), "cuda.network"),
     ],
 )
 def test_the_choice_of_auto_spills_no_register(problem, name):
@@ -78,13 +82,20 @@ def test_the_choice_of_auto_spills_no_register(problem, name):
 @pytest.mark.parametrize(
     ("problem", "name"),
     [
-        (indices(H100, (1024, 2**17), 2**15), "cuda.resident"),
-        (indices(H100, (1024, 2**20), 2**15), "triton.radix"),
-        (values(H100, (1024, 2**17), 2**14), "torch"),
+        (indices(H100, (1024, 2**20), 2**15), "cuda.radix"),
+        (values(H100, (1024, 2**17), 2**14), "cuda.radix"),
+        (values(H100, (1, 2**26), 2**18, sort=False), "cuda.radix"),
+        (values(H100, (1, 10**7), 1000), "cuda.radix"),
+        (values(H100, (4096, 4096), 64, torch.int32), "triton.radix"),
+        (values(H100, (1, 10**7), 64, torch.int64), "torch"),
     ],
 )
-def test_the_choice_of_auto_for_a_huge_k(problem, name):
+def test_the_choice_of_auto_for_a_huge_k_a_long_row_or_integers(problem, name):
     assert choose(TABLE, "auto", problem).name == name
+
+
+def size_of(x):
+    return prod(x.shape) * x.dtype.itemsize
 
 
 def up_to(power):
@@ -93,22 +104,44 @@ def up_to(power):
 
 @settings(max_examples=few_or_all(200, 1000))
 @given(
-    gpu=st.sampled_from([H100, replace(H100, sm_count=78), A100]),
+    gpu=st.sampled_from([H100, replace(H100, sm_count=78), A100, SMALL_AMPERE]),
     shape=st.tuples(up_to(17), up_to(24), st.sampled_from([1, 1, 3, 16])),
-    k=up_to(12),
+    k=up_to(24),
     dtype=st.sampled_from(DTYPES),
+    kind=st.sampled_from([indices, values]),
     sort=st.booleans(),
+    backend=st.sampled_from(["cuda", "cuda.radix"]),
 )
-def test_any_k_to_4096_gets_a_cuda_launch_that_fits(gpu, shape, k, dtype, sort):
-    problem = indices(gpu, shape, k, dtype, sort)
-    launch = choose(TABLE, "cuda", problem).plan(problem).launches[0]
-    chosen = dict(launch.program.settings)
-    assert launch.threads <= 1024
-    assert launch.threads * chosen.get("REGISTERS", 64) <= 65_536
-    assert launch.shared_bytes < gpu.shared_bytes_per_block
-    assert launch.cluster <= {132: 16, 78: 8, 108: 1}[gpu.sm_count]
-    if launch.program.kernel == "topk_resident":
-        assert shape[1] / launch.cluster / launch.threads <= chosen["ITEMS"] <= 32
+def test_any_k_gets_cuda_launches_that_fit(gpu, shape, k, dtype, kind, sort, backend):
+    problem = kind(gpu, shape, k % shape[1] + 1, dtype, sort=sort)
+    plan = choose(TABLE, backend, problem).plan(problem)
+    for launch in plan.launches:
+        chosen = dict(launch.program.settings)
+        registers, static = chosen.get("REGISTERS", 64), 0
+        if launch.kernel == "topk_radix":
+            static = radix.static_shared_bytes(launch.threads)
+            assert chosen["SORT"] != 3 or launch.threads >= 2 ** chosen["DIGIT_BITS"]
+        if launch.kernel == "topk_resident":
+            assert shape[1] / launch.cluster / launch.threads <= chosen["ITEMS"] <= 32
+        per_sm = gpu.blocks_per_sm(launch.threads, registers, static + launch.shared_bytes)
+        assert launch.threads <= 1024
+        assert per_sm * gpu.sm_count >= (launch.blocks if launch.cooperative else 1)
+        assert launch.cluster <= {132: 16, 78: 8, 108: 1}[gpu.sm_count]
+
+    results = sum(map(size_of, plan.results))
+    tensors = {x.name: x for launch in plan.launches for x in launch.tensors if x}
+    scratch = sum(size_of(x) for name, x in tensors.items() if name not in problem.tensors)
+    assert scratch <= size_of(problem.scores) + 2 * results
+
+
+@pytest.mark.parametrize(
+    "problem", [rarely(values(H100, (10**5, 500), 99)), values(H100, (1, 10**7), 10**6)]
+)
+def test_the_bound_on_radixs_static_shared_memory(problem):
+    launch = radix.launches(problem)[-1]
+    reserved = 1024
+    used = resource_usage(launch.cubin())["SHARED"] - reserved
+    assert used <= radix.static_shared_bytes(launch.threads)
 
 
 FIRST_CALL = """

@@ -38,15 +38,20 @@ def test_topk_is_pytorchs_where_nothing_ties(dim, largest):
 
 
 @pytest.mark.parametrize("k", [7, 70])
-def test_windows_and_pages(k):
+@pytest.mark.parametrize(("relative", "pages"), [(False, 17), (False, 9), (True, 9)])
+def test_windows_and_pages(k, relative, pages):
     scores = hard_rows(50, torch.float32)
     starts, ends = torch.randint(-9, 60, (2, len(scores)), device=DEVICE)
-    table = torch.randint(1000, (len(scores), 17), dtype=torch.int32, device=DEVICE)
-    found = topk_indices(
-        scores, k, starts=starts, ends=ends, page_table=table, page_size=3, backend="torch"
-    )
-    for row, start, end, pages, result in zip(
-        *(x.tolist() for x in (scores, starts, ends, table, found)), strict=True
+    tables = torch.randint(1000, (5, pages), dtype=torch.int32, device=DEVICE)
+    rows = torch.randint(5, (len(scores),), device=DEVICE)
+    options = {"starts": starts, "ends": ends, "page_size": 3, "relative": relative}
+    found = topk_indices(scores, k, page_table=tables[rows], backend="torch", **options)
+    for row, start, end, table, result in zip(
+        *(x.tolist() for x in (scores, starts, ends, tables[rows], found)), strict=True
     ):
-        columns = sorted([c for c in ranking(row) if start <= c < end][:k])
-        assert result == [pages[c // 3] * 3 + c % 3 for c in columns] + [-1] * (k - len(columns))
+        origin = max(start, 0) * relative
+        columns = [c - origin for c in ranking(row) if start <= c < min(end, origin + 3 * pages)]
+        expected = [table[c // 3] * 3 + c % 3 for c in sorted(columns[:k])]
+        assert result == expected + [-1] * (k - len(expected))
+    picked = topk_indices(scores, k, page_table=tables, table_rows=rows, backend="torch", **options)
+    assert torch.equal(picked, found)

@@ -17,7 +17,7 @@ def integers(*shape, dtype=torch.int32, device=DEVICE):
     ("changes", "error", "message"),
     [
         ({"x": [1.0]}, TypeError, "x must be a torch.Tensor, got list"),
-        ({"x": X.int()}, TypeError, "x must be float32, .* got torch.int32"),
+        ({"x": X.bool()}, TypeError, "x must be float32, .*int64, got torch.bool"),
         ({"k": 11}, ValueError, "k=11 is out of range for axis 1 of x; use 0 to 10"),
         ({"k": -1}, ValueError, "k=-1 is out of range"),
         ({"k": 2.0}, TypeError, "k must be an int, got 2.0"),
@@ -38,6 +38,11 @@ def test_topk(changes, error, message):
     ("changes", "error", "message"),
     [
         ({"k": -1}, ValueError, "k=-1 is out of range"),
+        ({"scores": X.int()}, TypeError, "scores must be float32, .* got torch.int32"),
+        ({"relative": 1}, TypeError, "relative must be a bool, got 1"),
+        ({"table_rows": integers(3)}, ValueError, "table_rows picks rows of page_table, which is"),
+        ({"table_rows": integers(3), "page_table": integers(10)}, ValueError, "needs two axes"),
+        ({"table_rows": integers(2), "page_table": integers(2, 10)}, ValueError, "table_rows has"),
         ({"scores": X[0, :1].expand(2**31)}, ValueError, "scores has 2147483648 columns"),
         ({"starts": 3}, TypeError, "starts must be a torch.Tensor, got int"),
         ({"ends": X[:, 0]}, TypeError, "ends must be int32 or int64, got torch.float32"),
@@ -75,9 +80,14 @@ def test_out_may_touch_an_input_but_not_overlap_it():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("backend", "k", "message"),
-    [("cuda.warp", 2, "up to 512 scores, not 50000"), ("cuda", 40_000, "k=40000 do not fit")],
+    ("backend", "k", "dtype", "message"),
+    [
+        ("cuda.warp", 2, torch.float32, "up to 512 scores, not 50000"),
+        ("cuda.network", 33, torch.float32, "k up to 32 in this dtype, not 33"),
+        ("cuda.stream", 40_000, torch.float32, "k=40000 do not fit"),
+        ("cuda", 2, torch.int32, "it takes floats, not torch.int32"),
+    ],
 )
-def test_a_named_backend_refuses(backend, k, message):
+def test_a_named_backend_refuses(backend, k, dtype, message):
     with pytest.raises(ValueError, match=message):
-        topk(torch.zeros(50_000, device=DEVICE), k, backend=backend)
+        topk(torch.zeros(50_000, dtype=dtype, device=DEVICE), k, backend=backend)

@@ -5,7 +5,7 @@ import torch
 
 from harness import DEVICE, each
 from rafters.selection import topk, topk_indices
-from selection_checks import ANY_WIDTH, WARP_WIDTH, each_backend, each_kernel, width_for
+from selection_checks import ANY_WIDTH, each_backend, each_kernel, k_for, width_for
 
 INF, NAN = torch.inf, torch.nan
 
@@ -45,7 +45,7 @@ def test_minus_infinity_is_a_score(backend):
     x = torch.full((width_for(backend, 131_072),), -INF)
     finite = (100 + torch.randperm(len(x) - 100)[:10]).tolist()
     x[finite] = torch.randn(10)
-    assert columns(x, 50, backend) == [*range(40), *sorted(finite)]
+    assert columns(x, 30, backend) == [*range(20), *sorted(finite)]
 
 
 @each_backend
@@ -60,11 +60,12 @@ def test_nan_is_a_score(backend, width):
 
 @each_backend
 def test_ties_go_to_the_lowest_columns_every_time(backend):
-    width = WARP_WIDTH if backend == "cuda.warp" else 4096
+    width = width_for(backend, 4096)
+    k = k_for(backend, width // 2)
     zeros = torch.zeros(500 if DEVICE == "cuda" else 2, width, device=DEVICE)
     zeros[:, ::3] = -0.0
-    found = topk_indices(zeros, width // 2, backend=backend).sort().values
-    assert (found == torch.arange(width // 2, device=DEVICE)).all()
+    found = topk_indices(zeros, k, backend=backend).sort().values
+    assert (found == torch.arange(k, device=DEVICE)).all()
 
 
 @pytest.mark.gpu
@@ -77,7 +78,7 @@ def test_two_streams_share_nothing(backend):
     for _ in range(200):
         for row, stream, found in zip(rows, streams, results, strict=True):
             with torch.cuda.stream(stream):
-                found.append(topk_indices(row, 64, backend=backend))
+                found.append(topk_indices(row, 32, backend=backend))
     torch.cuda.synchronize()
-    for found, expected in zip(results, (ascending[-64:], ascending[:64]), strict=True):
+    for found, expected in zip(results, (ascending[-32:], ascending[:32]), strict=True):
         assert (torch.stack(found).sort().values == expected).all()

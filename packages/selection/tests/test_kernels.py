@@ -9,9 +9,11 @@ from harness import DEVICE, DTYPES, each, few_or_all, peak_of
 from rafters.selection import topk, topk_indices
 from selection_checks import (
     ANY_WIDTH,
+    any_bits,
     assert_same_rows,
     check_indices,
     check_topk,
+    drawn_from,
     each_backend,
     each_kernel,
     hard_rows,
@@ -77,7 +79,7 @@ def test_shapes(backend, width, k):
 
 @pytest.mark.sweep(most=4)
 @pytest.mark.gpu
-@each(["cuda.resident", "cuda.cluster", "cuda.stream"])
+@each(["cuda.resident", "cuda.cluster", "cuda.stream", "cuda.radix"])
 @pytest.mark.parametrize("rows", [1, 5, 12, 30, 64, 130, 260, 700])  # each takes its own tile
 def test_row_counts(backend, rows):
     x = hard_rows(width_for(backend, 131_072), torch.float32)
@@ -93,7 +95,7 @@ def test_row_counts(backend, rows):
 @pytest.mark.sized_for_hopper
 def test_many_rows_of_middle_width(dtype, width):
     x = torch.cat([hard_rows(width, dtype) for _ in range(14)])
-    for backend in ("cuda.resident", "cuda.stream"):
+    for backend in ("cuda.resident", "cuda.stream", "cuda.radix"):
         check_indices(x, width // 4, backend)
         check_topk(x, 30, backend, largest=dtype == torch.float32)
 
@@ -135,6 +137,51 @@ def test_pages(backend, page_size):
     table = torch.randperm(4 * width, dtype=torch.int32, device=DEVICE).view(2, 1, -1)
     for pages in (table, table[0, 0, ::2]):
         check_indices(scores, 64, backend, ends=ends, page_table=pages, page_size=page_size)
+
+
+@each_backend
+def test_relative_columns_and_a_table_for_each_sequence(backend):
+    scores = torch.arange(300.0, device=DEVICE).repeat(4, 1)
+    table = torch.tensor([[9, 7, 5], [2, 1, 0]], dtype=torch.int32, device=DEVICE)
+    starts, ends = torch.tensor([[100, 0, 3, 3], [166, 300, 4, 9]], device=DEVICE)
+    options = {"starts": starts, "ends": ends, "sort_indices": True, "backend": backend}
+    found = topk_indices(scores, 2, relative=True, **options)
+    assert found.tolist() == [[64, 65], [298, 299], [0, -1], [4, 5]]
+    # The table covers 192 columns, and has no row 2.
+    rows = torch.tensor([0, 1, 1, 2], device=DEVICE)
+    options |= {"page_table": table, "page_size": 64, "table_rows": rows}
+    found = topk_indices(scores, 2, relative=True, **options)
+    assert found.tolist() == [[448, 449], [62, 63], [128, -1], [-1, -1]]
+    found = topk_indices(scores, 2, **options)
+    assert found.tolist() == [[356, 357], [62, 63], [131, -1], [-1, -1]]
+
+
+@pytest.mark.sweep(most=1)
+@each_kernel
+@pytest.mark.parametrize("relative", [False, True])
+def test_short_tables_in_any_layout(backend, relative):
+    width, count = width_for(backend, LONG), 60 if ON_GPU else 4
+    scores = torch.randn(count, width, device=DEVICE)
+    starts, ends = torch.randint(width, (2, count), device=DEVICE)
+    tables = torch.randperm(5 * (width // 32), dtype=torch.int32, device=DEVICE).view(-1, 5).T
+    rows = torch.randint(-1, 6, (count,), dtype=torch.int32, device=DEVICE)
+    options = {"starts": starts // 4, "ends": ends, "page_size": 16, "relative": relative}
+    check_indices(scores, 64, backend, page_table=tables, table_rows=rows, **options)
+    check_indices(scores, 64, backend, page_table=tables[2], **options)
+
+
+@pytest.mark.sweep(by=(), most=2)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("largest", [True, False])
+def test_integers(dtype, largest):
+    width, limits = 20_001 if ON_GPU else 300, torch.iinfo(dtype)
+    extremes = drawn_from([limits.min, limits.min + 1, limits.max - 1, limits.max], (width,), dtype)
+    x = torch.stack([any_bits((width,), dtype), extremes, extremes * 0 + limits.min])
+    expected = [sorted(range(width), key=row.__getitem__, reverse=largest) for row in x.tolist()]
+    for backend in ("auto", "triton", "torch"):
+        values, indices = topk(x, 90, largest=largest, backend=backend)
+        assert indices.tolist() == [row[:90] for row in expected]
+        assert_same_rows(values, x.gather(1, indices))
 
 
 @pytest.mark.sweep(most=2 if ON_GPU else 1)
@@ -201,7 +248,7 @@ def test_any_k(k):
 
 
 @pytest.mark.gpu
-@each(["cuda.cluster", "cuda.stream"])
+@each(["cuda.cluster", "cuda.stream", "cuda.radix", "triton.radix"])
 @pytest.mark.parametrize("groups", [1, 4])
 def test_a_sample_that_misleads(backend, groups):
     """A few runs of 64 hold all high scores. In some rows the sample hits many and cuts too high;
@@ -225,7 +272,7 @@ def test_a_sample_that_meets_only_ties(rows, dtype):
     first = torch.randint(width - stretch, (rows, 1), device=DEVICE)
     inside = (columns >= first) & (columns < first + stretch)
     x = ((1 + torch.rand(rows, width, device=DEVICE)) * inside).to(dtype)
-    for backend in ("cuda.resident", "cuda.stream"):
+    for backend in ("cuda.resident", "cuda.stream", "cuda.radix"):
         check_indices(x, stretch // 2, backend)
         check_indices(-x, width - stretch // 2, backend)
 
@@ -235,7 +282,7 @@ def test_a_sample_that_meets_only_ties(rows, dtype):
 @pytest.mark.large
 @each_kernel
 def test_more_than_2_to_the_32_scores(backend):
-    width = 512 if backend == "cuda.warp" else width_for(backend, 2**17)
+    width = 512 if width_for(backend, 512) < 512 else width_for(backend, 2**17)
     x = torch.zeros(2**32 // width + 2, width, dtype=torch.float16, device=DEVICE)
     x[-2:].normal_()
     for view, dim in ((x, 1), (x.view(width, -1)[:, -2:], 0)):
@@ -259,9 +306,9 @@ def test_the_widest_row(backend):
 
 @pytest.mark.gpu
 @each_kernel
-def test_indices_need_no_memory(backend):
+def test_only_radix_kernels_take_scratch_memory(backend):
     scores = torch.randn(64, width_for(backend, 2**16), 4, device=DEVICE)
     ends = torch.full((64, 1), 400, device=DEVICE)
     topk_indices(scores, 32, dim=1, ends=ends, backend=backend)
     found, peak = peak_of(lambda: topk_indices(scores, 32, dim=1, ends=ends, backend=backend))
-    assert peak == found.nbytes
+    assert found.nbytes <= peak <= found.nbytes + scores.nbytes * backend.endswith("radix")

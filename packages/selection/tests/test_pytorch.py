@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 from harness import COMPILER, DEVICE, each_family
 from rafters.selection import ops, topk, topk_indices
-from rafters.selection.compat import TopkSelectorOp, fast_topk_v2
-from selection_checks import each_backend, each_kernel, width_for
+from rafters.selection.compat import TopkSelectorOp, fast_topk_transform_ragged_fused, fast_topk_v2
+from selection_checks import each_backend, each_kernel, k_for, width_for
 
 
 def distinct(*shape):
@@ -76,13 +76,14 @@ def test_modes_keep_the_dtype(backend):
 @each_backend
 def test_deterministic_mode_sorts_for_checkpoints(backend, poisoned):
     x = distinct(3, width_for(backend, 5000)).requires_grad_()
-    weights = torch.randn(3, 200, device=DEVICE)
+    k = k_for(backend, 200)
+    weights = torch.randn(3, k, device=DEVICE)
 
     def pick(x):
-        return x.gather(1, topk_indices(x, 200, backend=backend).long())
+        return x.gather(1, topk_indices(x, k, backend=backend).long())
 
     checkpoint(pick, x, use_reentrant=False).backward(weights)
-    assert torch.equal(x.grad.gather(1, x.topk(200).indices.sort().values), weights)
+    assert torch.equal(x.grad.gather(1, x.topk(k).indices.sort().values), weights)
 
 
 @pytest.mark.sweep(by=(), most=1)
@@ -94,6 +95,8 @@ def test_opcheck(backend):
     options = (4, 1, True, 4, False, backend)
     torch.library.opcheck(ops.TOPK_INDICES.op, (x, None, ends, table, *options))
     torch.library.opcheck(ops.TOPK_INDICES_OUT.op, (x, ends - 9, None, None, out, *options))
+    mapping = (table[None], ends * 0, ends, out, 4, 1, True, 4, True, False, backend)
+    torch.library.opcheck(ops.TOPK_MAPPED_OUT.op, (x, ends - 9, ends, *mapping))
     torch.library.opcheck(ops.TOPK.op, (x.T.requires_grad_(), 4, 0, True, True, backend))
 
 
@@ -103,7 +106,8 @@ class Model(torch.nn.Module):
         topk_indices(-x, 5, ends=ends, sort_indices=True, out=out)
         best = topk(x, x.shape[1] // 8)
         relative = fast_topk_v2(x, ends, 3, ends // 2).sort().values
-        return best.values * 2, best.indices, out + 1, relative
+        shifted = fast_topk_transform_ragged_fused(x, ends, ends, 3).sort().values
+        return best.values * 2, best.indices, out + 1, relative, shifted
 
 
 def model_inputs(rows, width):
@@ -150,3 +154,26 @@ def test_a_graph_follows_its_windows(backend):
         ends.fill_(end)
         graph.replay()
         assert torch.equal(found.long(), x[:, :end].topk(20).indices.sort().values)
+
+
+@pytest.mark.gpu
+def test_windows_that_the_previous_kernel_writes():
+    """`cuda.resident` guesses its window while that kernel still runs."""
+    x, wide = distinct(8, 8192), distinct(8, 8192)
+    ends = torch.zeros(8, 1, dtype=torch.int32, device=DEVICE)
+    best = wide.argmax(1)
+    choices = [(wide.roll(shift, 1), (best + shift) % 8192) for shift in range(0, 8000, 1000)]
+
+    def step():
+        for scores, _ in choices:
+            topk_indices(scores, 1, out=ends, backend="cuda.resident")
+            yield topk_indices(x, 40, ends=ends[:, 0], backend="cuda.resident")
+
+    list(step())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = list(step())
+    graph.replay()
+    for found, (_, end) in zip(results, choices, strict=True):
+        expected = topk_indices(x, 40, ends=end, backend="torch")
+        assert torch.equal(found.sort().values, expected.sort().values)

@@ -6,15 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rafters.core.checks import check_device, check_tensor, checked_axis, checked_flag, checked_int
+from rafters.core.checks import (
+    FLOAT_DTYPES,
+    check_device,
+    check_tensor,
+    checked_axis,
+    checked_flag,
+    checked_int,
+)
 from rafters.core.integers import ceil_div
+from rafters.core.layout import without
 from rafters.core.out import check_out
 from rafters.core.plan_cache import Options
-from rafters.selection.problem import INT32_LIMIT, batch_shape, width_of
+from rafters.selection.problem import INPUTS, INT32_LIMIT, PER_ROW, batch_shape, width_of
+
+_INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def check_topk(x: Tensor, k: Any, dim: Any, largest: Any, sorted: Any) -> Options:
-    check_tensor("x", x)
+    check_tensor("x", x, FLOAT_DTYPES + _INTEGER_DTYPES)
     k, dim = checked_int("k", k), checked_axis("dim", dim, x.ndim)
     if not 0 <= k <= width_of(x, dim):
         raise ValueError(f"k={k} is out of range for axis {dim} of x; use 0 to {width_of(x, dim)}")
@@ -26,11 +36,14 @@ def check_indices(
     starts: Tensor | None,
     ends: Tensor | None,
     page_table: Tensor | None,
+    table_rows: Tensor | None,
+    offsets: Tensor | None,
     k: Any,
     dim: Any,
     sort_indices: Any,
     page_size: Any,
-    relative: bool,
+    relative: Any,
+    lengths: bool,
 ) -> Options:
     check_tensor("scores", scores)
     dim = checked_axis("dim", dim, scores.ndim)
@@ -40,33 +53,45 @@ def check_indices(
         raise ValueError(
             f"scores has {width} columns, and int32 indices serve fewer than 2^31; use topk"
         )
-    for name, bound in (("starts", starts), ("ends", ends)):
-        if bound is not None:
-            check_bound(name, bound, rows, scores)
+    for name, x in zip(PER_ROW, (starts, ends, table_rows, offsets), strict=True):
+        if x is not None:
+            check_per_row(name, x, rows, scores)
     if page_table is not None:
-        check_tensor("page_table", page_table, (torch.int32,))
+        check_page_table("page_table", page_table, scores, is_indexed=table_rows is not None)
         pages = ceil_div(width, page_size)
-        if page_table.ndim == 0 or page_table.shape[-1] < pages:
+        if ends is None and page_table.shape[-1] < pages:
             raise ValueError(
                 f"page_table has shape {tuple(page_table.shape)}, and its last axis must list "
-                f"{pages} pages of page_size={page_size} to cover {width} columns"
+                f"{pages} pages of page_size={page_size} to cover {width} columns; or pass ends"
             )
-        _check_per_row("page_table, without its last axis,", page_table.shape[:-1], rows)
-        check_device("page_table", page_table, "the scores", scores)
-    return k, dim, checked_flag("sort_indices", sort_indices), page_size, relative
+        if table_rows is None:
+            _check_broadcasts("page_table, without its last axis,", page_table.shape[:-1], rows)
+    elif table_rows is not None:
+        raise ValueError("table_rows picks rows of page_table, which is None; pass one")
+    sort_indices = checked_flag("sort_indices", sort_indices)
+    return k, dim, sort_indices, page_size, checked_flag("relative", relative), lengths
 
 
 def check_indices_out(*arguments: Any) -> Options:
-    scores, out = arguments[0], arguments[4]
-    k, dim, *rest = check_indices(*arguments[:4], *arguments[5:])
+    scores, out = arguments[0], arguments[len(INPUTS)]
+    k, dim, *rest = check_indices(*without(arguments, len(INPUTS)))
     check_out(out, (*batch_shape(scores, dim), k), torch.int32, scores.device)
     return k, dim, *rest
 
 
-def check_bound(name: str, bound: Tensor, rows: Sequence[int], scores: Tensor) -> None:
-    check_tensor(name, bound, (torch.int32, torch.int64))
-    _check_per_row(name, bound.shape, rows)
-    check_device(name, bound, "the scores", scores)
+def check_page_table(name: str, table: Tensor, scores: Tensor, *, is_indexed: bool) -> None:
+    check_tensor(name, table, (torch.int32,))
+    if table.ndim == 0 or (is_indexed and table.ndim != 2):
+        wanted = "two axes: tables, and their pages" if is_indexed else "an axis of pages"
+        raise ValueError(f"{name} has shape {tuple(table.shape)}, and needs {wanted}")
+    check_device(name, table, "the scores", scores)
+
+
+def check_per_row(name: str, x: Tensor, rows: Sequence[int], scores: Tensor) -> None:
+    """An integer for each row."""
+    check_tensor(name, x, (torch.int32, torch.int64))
+    _check_broadcasts(name, x.shape, rows)
+    check_device(name, x, "the scores", scores)
 
 
 def checked_count(name: str, value: Any, least: int) -> int:
@@ -76,7 +101,7 @@ def checked_count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def _check_per_row(name: str, shape: Sequence[int], rows: Sequence[int]) -> None:
+def _check_broadcasts(name: str, shape: Sequence[int], rows: Sequence[int]) -> None:
     pairs = zip(reversed(shape), reversed(rows), strict=False)
     if len(shape) > len(rows) or any(own != size and own != 1 for own, size in pairs):
         raise ValueError(

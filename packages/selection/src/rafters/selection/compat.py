@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 
 from rafters.core.backend import AUTO
-from rafters.core.checks import FLOAT_DTYPES, check_tensor
-from rafters.selection.checks import check_bound, checked_count
+from rafters.core.checks import FLOAT_DTYPES, check_device, check_tensor
+from rafters.selection.checks import check_page_table, check_per_row, checked_count
 from rafters.selection.ops import select
 
-__all__ = ["TopkSelectorOp", "fast_topk_v2"]
+__all__ = [
+    "TopkSelectorOp",
+    "fast_topk_transform_fused",
+    "fast_topk_transform_ragged_fused",
+    "fast_topk_v2",
+]
 
 
 class TopkSelectorOp:
@@ -50,9 +55,9 @@ class TopkSelectorOp:
                 f"index_score has shape {tuple(index_score.shape)}, and this operator was built "
                 f"for {shape}"
             )
-        check_bound("starts", starts, shape[:2], index_score)
-        check_bound("ends", ends, shape[:2], index_score)
-        tensors = (index_score, starts[..., None], ends[..., None], None)
+        check_per_row("starts", starts, shape[:2], index_score)
+        check_per_row("ends", ends, shape[:2], index_score)
+        tensors = (index_score, starts[..., None], ends[..., None], None, None, None)
         return select(tensors, self.topk, 2, backend=self.backend).to(self.out_dtype)
 
     def __call__(self, index_score: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
@@ -72,12 +77,68 @@ def fast_topk_v2(
     Row i's window is `lengths[i]` columns from `row_starts[i]`, and its indices count from there.
     A start is first clamped to the row.
     """
+    _check_windows(score, lengths, row_starts)
+    return _select_relative((score, row_starts, lengths, None, None, None), topk, backend)
+
+
+def fast_topk_transform_fused(
+    score: Tensor,
+    lengths: Tensor,
+    page_table_size_1: Tensor,
+    cu_seqlens_q: Tensor,
+    topk: int,
+    row_starts: Tensor | None = None,
+    *,
+    backend: str = AUTO,
+) -> Tensor:
+    """`fast_topk_v2`, with each index looked up in the page table of its row's sequence.
+
+    Sequence s has the rows from `cu_seqlens_q[s]` up to `cu_seqlens_q[s + 1]`, and the table
+    `page_table_size_1[s]`. As in `sgl_kernel`, a call without `row_starts` that has as many
+    sequences as rows is a decode step: row i uses table i.
+    """
+    _check_windows(score, lengths, row_starts)
+    table, table_rows = page_table_size_1, None
+    check_page_table("page_table_size_1", table, score, is_indexed=True)
+    check_tensor("cu_seqlens_q", cu_seqlens_q, (torch.int32, torch.int64))
+    check_device("cu_seqlens_q", cu_seqlens_q, "the scores", score)
+    if score.ndim != 2 or cu_seqlens_q.shape != (table.shape[0] + 1,):
+        raise ValueError(
+            f"score has shape {tuple(score.shape)} and cu_seqlens_q {tuple(cu_seqlens_q.shape)}; "
+            f"they need two axes, and {table.shape[0] + 1} entries: one more than there are tables"
+        )
+    if row_starts is not None or table.shape[0] != score.shape[0]:
+        rows = torch.arange(score.shape[0], dtype=cu_seqlens_q.dtype, device=score.device)
+        table_rows = torch.searchsorted(cu_seqlens_q[1:].contiguous(), rows, right=True)
+    return _select_relative((score, row_starts, lengths, table, table_rows, None), topk, backend)
+
+
+def fast_topk_transform_ragged_fused(
+    score: Tensor,
+    lengths: Tensor,
+    topk_indices_offset: Tensor,
+    topk: int,
+    row_starts: Tensor | None = None,
+    *,
+    backend: str = AUTO,
+) -> Tensor:
+    """`fast_topk_v2`, with `topk_indices_offset[i]` added to row i's indices. -1 stays."""
+    _check_windows(score, lengths, row_starts)
+    check_per_row("topk_indices_offset", topk_indices_offset, score.shape[:-1], score)
+    tensors = (score, row_starts, lengths, None, None, topk_indices_offset)
+    return _select_relative(tensors, topk, backend)
+
+
+def _check_windows(score: Tensor, lengths: Tensor, row_starts: Tensor | None) -> None:
     check_tensor("score", score)
-    check_bound("lengths", lengths, score.shape[:-1], score)
+    check_per_row("lengths", lengths, score.shape[:-1], score)
     if row_starts is not None:
-        check_bound("row_starts", row_starts, score.shape[:-1], score)
-    tensors, k = (score, row_starts, lengths, None), checked_count("topk", topk, 0)
-    return select(tensors, k, -1, relative=True, backend=backend)
+        check_per_row("row_starts", row_starts, score.shape[:-1], score)
+
+
+def _select_relative(tensors: tuple[Tensor | None, ...], topk: int, backend: str) -> Tensor:
+    k = checked_count("topk", topk, 0)
+    return select(tensors, k, -1, relative=True, lengths=True, backend=backend)
 
 
 def _checked_dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> torch.dtype:

@@ -2,7 +2,8 @@
 
 from rafters.core.backend import TORCH, imported_on_use, kernel_row
 from rafters.core.device import MAX_BLOCKS
-from rafters.selection.cuda import cluster, resident, stream, warp
+from rafters.core.tuning import tuning
+from rafters.selection.cuda import cluster, network, radix, resident, stream, warp
 from rafters.selection.problem import Order, Problem
 
 
@@ -12,21 +13,34 @@ def _too_many_rows(problem: Problem) -> str | None:
     return None
 
 
+def _cuda_refusal(problem: Problem) -> str | None:
+    if not problem.scores.dtype.is_floating_point:
+        return f"it takes floats, not {problem.scores.dtype}"
+    return _too_many_rows(problem)
+
+
+def _triton_beats_sorting(problem: Problem) -> bool:
+    """The "torch" backend sorts whole rows. Triton gives each one SM, and compares all pairs."""
+    tuned = tuning(problem.gpu, "topk")
+    if problem.order == Order.BY_SCORE and problem.k > tuned.triton_max_sorted_k:
+        return False
+    return bool(problem.rows >= tuned.triton_min_rows or problem.width <= tuned.triton_max_width)
+
+
 _triton = imported_on_use("rafters.selection.triton.radix", "launches")
 
 TABLE = (
     *(
-        kernel_row(name, x.launches, _too_many_rows, x.refusal, preferred=x.is_preferred)
+        kernel_row(name, x.launches, _cuda_refusal, x.refusal, preferred=x.is_preferred)
         for name, x in {
+            "cuda.network": network,
             "cuda.warp": warp,
             "cuda.resident": resident,
             "cuda.cluster": cluster,
+            "cuda.stream": stream,
         }.items()
     ),
-    kernel_row("cuda.stream", stream.launches, _too_many_rows, stream.refusal),
-    # It sorts by comparing all pairs, which loses to PyTorch at any k that gets this far.
-    kernel_row(
-        "triton.radix", _triton, _too_many_rows, preferred=lambda p: p.order != Order.BY_SCORE
-    ),
+    kernel_row("cuda.radix", radix.launches, _cuda_refusal, radix.refusal),
+    kernel_row("triton.radix", _triton, _too_many_rows, preferred=_triton_beats_sorting),
     TORCH,
 )

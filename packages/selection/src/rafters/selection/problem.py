@@ -12,9 +12,11 @@ from torch import Tensor
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec, merge_batch_axes, without
+from rafters.core.symbolic import lift
 
 INT32_LIMIT = 2**31
-INPUTS = ("scores", "starts", "ends", "page_table")
+INPUTS = ("scores", "starts", "ends", "page_table", "table_rows", "offsets")
+PER_ROW = ("starts", "ends", "table_rows", "offsets")  # an integer for each row
 STRIDED = (*INPUTS, "indices")  # the values have the strides of the indices
 
 
@@ -31,7 +33,10 @@ class Problem(BaseProblem):
     order: Order
     largest: bool = True
     page_size: int = 0  # 0 without a page table
-    relative: bool = False
+    relative: bool = False  # results count from the window's start
+    lengths: bool = False  # and so do the ends
+    tables: int = 0  # that `table_rows` picks from
+    table_stride: int = 0
 
     @property
     def scores(self) -> TensorSpec:
@@ -49,6 +54,14 @@ class Problem(BaseProblem):
     def winners(self) -> int:
         """The most columns that a row gives."""
         return min(self.k, self.width)
+
+    @property
+    def reach(self) -> int:
+        """The columns that a page table covers, counted as the results are."""
+        if (table := self.tensors.get("page_table")) is None:
+            return self.width
+        columns: int = lift(min, self.width, table.shape[-1] * self.page_size)
+        return columns
 
     def strides(self, name: str) -> tuple[int, ...]:
         """The column's, then the batch axes'. Zeros for a tensor that the call lacks."""
@@ -86,35 +99,42 @@ def describe_topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> P
 
 def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
     """Takes the arguments of `reference.topk_indices`."""
-    (scores, starts, ends, page_table), options = arguments[:4], arguments[4:]
-    k, dim, sort_indices, page_size, relative = options
-    rows = batch_shape(scores, dim)
+    inputs = dict(zip(INPUTS, arguments, strict=False))
+    k, dim, sort_indices, page_size, relative, lengths = arguments[len(INPUTS) :]
+    rows = batch_shape(inputs["scores"], dim)
     result = TensorSpec.contiguous("indices", torch.int32, (*rows, k))
     others = [result if out is None else TensorSpec.of("indices", out)]
-    for name, bound in (("starts", starts), ("ends", ends)):
-        if bound is not None:
-            strides = (*TensorSpec.of(name, bound).expand(rows).strides, 0)
-            others.append(TensorSpec(name, bound.dtype, (*rows, 1), strides))
-    if page_table is not None:
-        others.append(TensorSpec.of("page_table", page_table).expand((*rows, page_table.shape[-1])))
+    for name in PER_ROW:
+        if (x := inputs[name]) is not None:
+            strides = (*TensorSpec.of(name, x).expand(rows).strides, 0)
+            others.append(TensorSpec(name, x.dtype, (*rows, 1), strides))
+    paging = {}
+    if inputs["page_table"] is not None:
+        table, paging = TensorSpec.of("page_table", inputs["page_table"]), {"page_size": page_size}
+        if inputs["table_rows"] is not None:
+            paging |= {"tables": table.shape[0], "table_stride": table.strides[0]}
+            table = replace(table, shape=table.shape[1:], strides=table.strides[1:])
+        others.append(table.expand((*rows, table.shape[-1])))
     return _describe(
-        scores,
+        inputs["scores"],
         k,
         dim,
         others,
         inputs=INPUTS if out is None else STRIDED,
         results=[result] if out is None else [],
         order=Order.BY_COLUMN if sort_indices else Order.ANY,
-        page_size=0 if page_table is None else page_size,
         relative=relative,
+        lengths=lengths,
+        **paging,
     )
 
 
 def describe_indices_out(*arguments: Any) -> Problem:
-    return describe_indices(*arguments[:4], *arguments[5:], out=arguments[4])
+    return describe_indices(*without(arguments, len(INPUTS)), out=arguments[len(INPUTS)])
 
 
 def _describe(x: Tensor, k: int, dim: int, others: list[TensorSpec], **rest: Any) -> Problem:
     rows = merge_batch_axes(TensorSpec.of("scores", x).along(dim), *others)
     tensors, gpu, empty = {spec.name: spec for spec in rows}, gpu_of(x.device), x.numel() * k == 0
-    return Problem(tensors, k, device=x.device, gpu=gpu, dtypes=[x.dtype], empty=empty, **rest)
+    dtypes = [x.dtype] * x.dtype.is_floating_point  # dispatch.py says which kernels take integers
+    return Problem(tensors, k, device=x.device, gpu=gpu, dtypes=dtypes, empty=empty, **rest)

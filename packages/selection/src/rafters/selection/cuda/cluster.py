@@ -16,8 +16,16 @@ def refusal(problem: Problem) -> str | None:
 
 
 def is_preferred(problem: Problem) -> bool:
-    is_long: bool = problem.width >= tuning(problem.gpu, "topk").cluster_min_width
-    return is_long and 2 * problem.rows <= gpu(problem).sm_count
+    """For few rows. If they are very long, it must also keep up with the memory."""
+    tuned, sms = tuning(problem.gpu, "topk"), gpu(problem).sm_count
+    if problem.width < tuned.cluster_min_width or 2 * problem.rows > sms:
+        return False
+    if problem.k > tuned.cluster_max_k:
+        return False
+    size, itemsize = choose_tile(problem).cluster, problem.scores.dtype.itemsize
+    if problem.width * itemsize <= tuned.cluster_block_bytes * size:
+        return True
+    return bool(itemsize == 4 and problem.rows * size >= tuned.cluster_sm_share * sms)
 
 
 def choose_tile(problem: Problem) -> stream.Tile:

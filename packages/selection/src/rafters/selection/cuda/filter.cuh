@@ -3,13 +3,14 @@
 // several GROUPS, a warp's lanes alternate between the rows, so interleaved rows share cache lines.
 #pragma once
 #include "candidates.cuh"
+#include "compare.cuh"
 
 constexpr int ITEMS = 32;  // scores that a lane holds at once
 constexpr int LOADS = ITEMS / PACK;
 constexpr int LANES = WARP / GROUPS;  // of a warp, on one row
 constexpr u32 TILE = LANES * ITEMS;
 constexpr u32 TILE_STRIDE = TILE * WARPS * GROUPS * CLUSTER;
-constexpr bool IN_PAIRS = PACK == 8 && (is_same<Score, f16> || __CUDA_ARCH__ >= 900);
+constexpr bool IN_PAIRS = COMPARES_PAIRS<PACK>;
 
 // A bit mask says which of a lane's items pass. Where two 16-bit scores are compared in one
 // instruction, the odd items fill its upper half.
@@ -124,39 +125,8 @@ class Filter {
   // its column. So what passes in a row is always some number of its best entries, and includes all
   // up to the threshold.
   __device__ u32 passing(u64 threshold) const {
-    // The number of distinct keys that pass.
-    const u32 keys = key_of(threshold) + (body.begin + position <= column_of(threshold));
-    const u32 ordinal = LARGEST ? Keys::MAX - min(keys, Keys::MAX) : max(keys, 1u) - 1;
-    const u32 up_to = ordinal == Keys::MAX ? ~0u : at_most(Keys::ordinal_to_bits(ordinal));
-    return LARGEST ? ~up_to : up_to;
-  }
-
-  // The mask of items that are at most the score with these bits. A NaN never is.
-  __device__ u32 at_most(u32 bits) const {
-    u32 mask = 0;
-    if constexpr (IN_PAIRS) {
-      const u32 pair = bits * 0x10001u;
-#pragma unroll
-      for (int i = 0; i < ITEMS / 2; ++i) {
-        u32 halves;
-        const u32 word = packs[i / 4].words[i % 4];
-        if constexpr (is_same<Score, f16>) {
-          asm("set.le.u32.f16x2 %0, %1, %2;" : "=r"(halves) : "r"(word), "r"(pair));
-        } else {
-          asm("set.le.u32.bf16x2 %0, %1, %2;" : "=r"(halves) : "r"(word), "r"(pair));
-        }
-        mask |= halves & 0x10001u << i;
-      }
-    } else {
-      const float bound = Pack<Score, 1>{bits}[0];
-#pragma unroll
-      for (int i = 0; i < ITEMS; ++i) {
-        asm("{ .reg .pred p; setp.le.f32 p, %1, %2; @p or.b32 %0, %0, %3; }"
-            : "+r"(mask)
-            : "f"(packs[i / PACK][i % PACK]), "f"(bound), "r"(1u << i));
-      }
-    }
-    return mask;
+    const bool ties_pass = body.begin + position <= column_of(threshold);
+    return keys_below<false>(packs, key_of(threshold) + ties_pass);
   }
 
   // Appends the warp's items in `mask`. If there is no room for all of a row's, it appends none.

@@ -1,5 +1,6 @@
 """What the CUDA launchers share: limits, and the settings and parameters of arguments.cuh."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,21 @@ from rafters.core.compiler import Setting
 from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER, Feature
 from rafters.core.integers import previous_power_of_two
 from rafters.core.launch import CudaLaunch
-from rafters.selection.problem import INT32_LIMIT, STRIDED, Problem
+from rafters.core.layout import TensorSpec
+from rafters.core.staging import NOT_STAGED, Staging
+from rafters.selection.problem import INT32_LIMIT, PER_ROW, Problem
 
 _MAX_GROUPS = 8
+_TILE_FIELDS = (
+    "capacity",
+    "splits",
+    "tile_rows",
+    "use_maxima",
+    "expects_few",
+    "is_dense",
+    "sigmas",
+    "sort_offset",
+)
 
 
 def width_refusal(problem: Problem, most: int = INT32_LIMIT - 1) -> str | None:
@@ -45,27 +58,38 @@ def interleaved_rows(problem: Problem) -> int:
 
 
 def launch(
-    problem: Problem, name: str, settings: dict[str, Setting], capacity: int = 0, **options: Any
+    problem: Problem,
+    name: str,
+    settings: dict[str, Setting],
+    *,
+    scratch: Sequence[TensorSpec] = (),
+    staging: Staging = NOT_STAGED,
+    **options: Any,
 ) -> CudaLaunch:
-    """Of `name`.cu. `options` are `CudaLaunch`'s."""
-    scores, tensors = problem.scores, problem.tensors.get
+    """Of `name`.cu. `options` are those of `_TILE_FIELDS` that it reads, and `CudaLaunch`'s."""
+    scores, tensors = problem.scores, {**problem.tensors, **{x.name: x for x in scratch}}.get
     common: dict[str, Setting] = {
         "Score": scores.dtype,
         "LARGEST": problem.largest,
         "VALUES": "values" in problem.tensors,  # `topk`: 64-bit indices, and no windows or pages
+        "MAPPED": "table_rows" in problem.tensors or "offsets" in problem.tensors,
         "ORDER": int(problem.order),
         "AXES": len(scores.batch_sizes),
         "STRIDE": int(scores.column_stride == 1),  # between scores; 0 if known only at run time
     }
-    fields = ("scores", "bounds[0]", "bounds[1]", "pages", "indices", "values")
-    pointers = dict(zip(fields, map(tensors, (*STRIDED, "values")), strict=True))
-    bound_bytes = tuple(x.dtype.itemsize if x else 0 for x in map(tensors, ("starts", "ends")))
-    strides = [{"column": x[0], "batch": x[1:]} for x in map(problem.strides, STRIDED)]
+    pointers = {"scores": scores, "pages": tensors("page_table")}
+    pointers |= {x: tensors(x) for x in ("indices", "values")}
+    pointers |= {f"per_row[{i}]": tensors(x) for i, x in enumerate(PER_ROW)}
+    pointers |= {x: tensors(x) for x in ("lists", "winners", "exchange")}
+    strides = map(problem.strides, ("scores", "page_table", "indices", *PER_ROW))
+    tile = {field: options.pop(field, 0) for field in _TILE_FIELDS}
     arguments = (
-        i64(strides=strides)
+        i64(strides=[{"column": x[0], "batch": x[1:]} for x in strides])
+        + i64(table_stride=problem.table_stride)
         + u32(sizes=scores.batch_sizes, rows=problem.rows, width=problem.width, k=problem.k)
-        + u32(bound_bytes=bound_bytes, relative=problem.relative, page_size=problem.page_size)
-        + u32(capacity=capacity)
+        + u32(per_row_bytes=tuple(x.dtype.itemsize if x else 0 for x in map(tensors, PER_ROW)))
+        + u32(relative=problem.relative, lengths=problem.lengths, page_size=problem.page_size)
+        + u32(reach=problem.reach, tables=problem.tables, staging=staging._asdict(), **tile)
     )
     source = Path(__file__).with_name(f"{name}.cu")
     return CudaLaunch(

@@ -56,17 +56,28 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   histogram.init();
   ranking.init();
   if constexpr (CLUSTER > 1) cluster_arrive();
-  pdl_wait();
+  // The window seldom comes from the previous kernel, so the scores' loads need not wait for it.
+  constexpr bool GUESSES = ONE_WAVE && !VALUES;
+  if constexpr (!GUESSES) pdl_wait();
+  Row row(tensors, args, blockIdx.x / CLUSTER, GUESSES);
+  while (true) {
+    if (row.selects_all()) {
+      if constexpr (GUESSES) {
+        pdl_wait();
+        if (!row.confirm_guess()) continue;
+      }
+      return row.write_all(blockIdx.x % CLUSTER * THREADS + threadIdx.x, CLUSTER * THREADS);
+    }
+    SampledRange sample(row);
+    RowKeys row_keys(row);
+    if constexpr (GUESSES) pdl_wait();
+    sample.load(), row_keys.load();
+    if constexpr (ONE_WAVE) pdl_launch_dependents();
+    if (GUESSES && !row.confirm_guess()) continue;
 
-  const Row row(tensors, args, blockIdx.x / CLUSTER);
-  if (row.selects_all()) {
-    return row.write_all(blockIdx.x % CLUSTER * THREADS + threadIdx.x, CLUSTER * THREADS);
+    if constexpr (CLUSTER > 1) cluster_wait();
+    const ScoreBins bins = sample.score_bins();
+    const ThresholdBin found = find_threshold_bin(row, row_keys, histogram, bins);
+    return ranking.write(row, row_keys, found);
   }
-  const SampledRange sample(row);
-  RowKeys row_keys(row);
-  row_keys.load();
-  if constexpr (CLUSTER > 1) cluster_wait();
-  const ScoreBins bins = sample.score_bins();
-  const ThresholdBin found = find_threshold_bin(row, row_keys, histogram, bins);
-  ranking.write(row, row_keys, found);
 }

@@ -1,6 +1,6 @@
 """Launches resident.cu with a block or a cluster for each row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
@@ -8,7 +8,6 @@ from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, next_power_of_two, previous_power_of_two, round_up
 from rafters.core.launch import CudaLaunch
 from rafters.core.tuning import tuning
-from rafters.selection.cuda import stream
 from rafters.selection.cuda.launch import (
     interleaved_rows,
     largest_cluster,
@@ -58,11 +57,24 @@ def is_preferred(problem: Problem) -> bool:
     tuned, is_ordered = tuning(problem.gpu, "topk"), problem.order != Order.ANY
     if is_ordered and problem.k**2 > tuned.resident_pairs * choose_tile(problem).cluster:
         return False
-    if not is_ordered and stream.refusal(problem):
-        return True
     is_small = problem.rows * problem.width <= tuned.resident_scores_per_sm * gpu(problem).sm_count
+    if is_ordered and _is_slowed_by_order(problem):
+        return False
     is_short = problem.width <= tuned.resident_threads * _MAX_ITEMS
     return bool(is_small or (is_short and interleaved_rows(problem) <= 4))
+
+
+def _is_slowed_by_order(problem: Problem) -> bool:
+    """It takes more passes to write by column, and for the many ties of 16-bit scores."""
+    tuned, k = tuning(problem.gpu, "topk"), problem.k
+    if problem.scores.dtype.itemsize == 4:
+        return bool(problem.order == Order.BY_COLUMN and k > tuned.resident_by_column_k)
+    if problem.rows * problem.width <= tuned.resident_16bit_scores_per_sm * gpu(problem).sm_count:
+        return False
+    return not (
+        tuned.radix_small_k < k <= tuned.resident_by_column_k
+        and problem.width <= tuned.resident_16bit_width
+    )
 
 
 def choose_tile(problem: Problem) -> Tile:
@@ -87,9 +99,16 @@ def launches(problem: Problem) -> list[CudaLaunch]:
         "THREADS": tile.threads,
         "CLUSTER": tile.cluster,
         "REGISTERS": tile.registers,
+        "ONE_WAVE": problem.rows * tile.cluster <= gpu(problem).sm_count,  # so latency is all
         "MAX_CANDIDATES": tile.max_candidates,  # that are ranked by comparing all pairs
         "MAX_PAIRS": tuning(problem.gpu, "topk").resident_pairs,  # of those, for one block
     }
-    grid = {"blocks": problem.rows * tile.cluster, "threads": tile.threads, "cluster": tile.cluster}
+    grid: dict[str, Any] = {
+        "blocks": problem.rows * tile.cluster,
+        "threads": tile.threads,
+        "cluster": tile.cluster,
+    }
     capacity, shared_bytes = tile.capacity(problem), tile.shared_bytes(problem)
-    return [launch(problem, "resident", settings, capacity, shared_bytes=shared_bytes, **grid)]
+    return [
+        launch(problem, "resident", settings, capacity=capacity, shared_bytes=shared_bytes, **grid)
+    ]

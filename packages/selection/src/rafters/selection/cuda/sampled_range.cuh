@@ -6,12 +6,13 @@
 
 class SampledRange {
  public:
-  // Starts the load.
   __device__ explicit SampledRange(const Row& row) : row(row) {
     const u32 middle = (threadIdx.x / 4 | 1) * row.length() / (2 * RUNS);
     column = min(middle / 8 * 8 + threadIdx.x % 8, row.length() - 1);
-    sample = ld_global<1>(row.score(row.begin + column));
+    source = keep_in_register(row.score(row.begin + column));
   }
+
+  __device__ void load() { sample = ld_global<1>(source); }
 
   // Bins that should hold the k-th score. Where k is a small part of the window, it is better than
   // the worst of the warps' best samples, and may be better than all of them.
@@ -43,6 +44,7 @@ class SampledRange {
   static constexpr u32 WARPS = THREADS / WARP, RUNS = THREADS / 8;
   const Row& row;
   u32 column;
+  const Score* source;
   Pack<Score, 1> sample;
 
   // The union of the warps' ranges. Two calls need a barrier between them.

@@ -14,11 +14,6 @@ constexpr u32 SPARSEST = 16;     // one run in this many, unless that makes fewe
 constexpr u32 UNSAMPLED = 1024;  // the longest row that is cheaper to take whole
 constexpr u64 NO_THRESHOLD = u64(Keys::MAX) << 32 | ~0u;
 
-__device__ inline u32 hash(u32 x) {
-  x *= 0x9e3779b1u;
-  return (x ^ x >> 15) * 0x85ebca6bu;
-}
-
 // A thread's part of the sample.
 class Sample {
  public:

@@ -1,6 +1,7 @@
 """Launches stream.cu with a block for each row, or for each group of interleaved rows."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
@@ -9,7 +10,7 @@ from rafters.core.integers import ceil_div, clamp, previous_power_of_two, round_
 from rafters.core.launch import CudaLaunch
 from rafters.core.tuning import tuning
 from rafters.selection.cuda.launch import interleaved_rows, launch, memory_refusal, width_refusal
-from rafters.selection.problem import Problem
+from rafters.selection.problem import Order, Problem
 
 _STATIC_SHARED_BYTES = 256  # merge.cuh's
 _ITEMS = 32  # filter.cuh's
@@ -57,6 +58,25 @@ def refusal(problem: Problem) -> str | None:
     return choose_tile(problem).refusal(problem)
 
 
+def is_preferred(problem: Problem) -> bool:
+    """It spends fewer instructions on a score than `cuda.radix` does, and more on a row."""
+    tuned, sms = tuning(problem.gpu, "topk"), gpu(problem).sm_count
+    width, k = problem.width, problem.k
+    if 2 * problem.rows <= sms and width >= tuned.cluster_min_width:
+        return False
+    if interleaved_rows(problem) > 1:
+        return True
+    if width < tuned.stream_min_width:
+        return False
+    if problem.order == Order.BY_COLUMN and k * tuned.stream_by_column_share > width:
+        return False
+    if problem.scores.dtype.itemsize == 4:
+        return True
+    if problem.rows <= sms:
+        return bool(k > tuned.radix_merge_max_k)
+    return bool(k > tuned.radix_small_k or width > tuned.radix_small_k_width)
+
+
 def choose_tile(problem: Problem) -> Tile:
     rows, sms, tuned = problem.rows, gpu(problem).sm_count, tuning(problem.gpu, "topk")
     most = clamp(previous_power_of_two(problem.width // _ITEMS), 64, MAX_THREADS)
@@ -97,6 +117,12 @@ def launches(problem: Problem, tile: Tile | None = None) -> list[CudaLaunch]:
         "ONE_WAVE": tile.one_wave,
     }
     blocks = ceil_div(problem.rows, tile.groups) * tile.cluster
-    grid = {"blocks": blocks, "threads": tile.threads * tile.groups, "cluster": tile.cluster}
+    grid: dict[str, Any] = {
+        "blocks": blocks,
+        "threads": tile.threads * tile.groups,
+        "cluster": tile.cluster,
+    }
     capacity, shared_bytes = tile.capacity(problem), tile.shared_bytes(problem)
-    return [launch(problem, "stream", settings, capacity, shared_bytes=shared_bytes, **grid)]
+    return [
+        launch(problem, "stream", settings, capacity=capacity, shared_bytes=shared_bytes, **grid)
+    ]

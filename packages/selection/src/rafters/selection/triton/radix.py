@@ -1,139 +1,116 @@
-"""Exact top-k at any width and any k, a program to each row.
+"""Exact top-k at any width and any k, of floats or integers, a program to each row.
 
-It finds the k-th best key four bits at a time, with a histogram of the row for each, then reads the
-row once more and writes the winners in column order. For `sorted=True`, a second kernel ranks them
-by comparing all pairs. Bound by the histograms' instructions.
+A long row is first shortened to its candidates, if k is a small part of it. The program finds the
+k-th best key among those, or else in the row, and writes the winners in column order. For
+`sorted=True`, a second kernel ranks them by comparing all pairs. Bound by the scans' instructions.
 """
 
 from dataclasses import replace
+from math import ceil, sqrt
 
+import torch
 import triton
 import triton.language as tl
 
-from rafters.core.integers import ceil_div
+from rafters.core.integers import ceil_div, clamp, next_power_of_two
 from rafters.core.layout import TensorSpec
-from rafters.core.triton_launch import Scalar, TritonLaunch
+from rafters.core.symbolic import lift
+from rafters.core.triton_launch import Constant, Scalar, TritonLaunch
 from rafters.core.triton_rows import row_offset
-from rafters.selection.problem import INPUTS, STRIDED, Order, Problem
+from rafters.core.tuning import tuning
+from rafters.selection.problem import INPUTS, INT32_LIMIT, STRIDED, Order, Problem
+from rafters.selection.triton.candidates import list_candidates
+from rafters.selection.triton.threshold import find_threshold, keys_of
 
-_WARP_COLUMNS = 256  # of a tile
 _RANKED = 64  # the side of a tile of pairs
 
 
 @triton.jit
-def keys_of(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """Unsigned, as wide as the scores, and lower for a better one."""
-    BITS: tl.constexpr = x.dtype.primitive_bitwidth
-    HIGHEST: tl.constexpr = (1 << (BITS - 1)) - 1
-    INFINITY: tl.constexpr = HIGHEST >> x.dtype.fp_mantissa_width << x.dtype.fp_mantissa_width
-    bits = x.to(tl.int32 if BITS == 32 else tl.int16, bitcast=True).to(tl.int32)
-    magnitude = bits & HIGHEST
-    ordinal = tl.where(magnitude > INFINITY, HIGHEST, tl.where(bits < 0, -magnitude, magnitude))
-    return (-ordinal if LARGEST else ordinal).to(tl.uint32) + HIGHEST
+def integer(x: tl.tensor, row: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    return tl.load(x + row_offset(row, sizes, strides)).to(tl.int64)
 
 
 @triton.jit
-def count_digits(
-    row: tl.tensor, stride: tl.tensor, begin: tl.tensor, end: tl.tensor, low: tl.tensor,
-    shift: tl.tensor, LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """How many keys have each of the 16 values of `(key - low) >> shift`.
-
-    A lane counts eight scores in the nibbles of a word, and up to 31 such words in the bytes of
-    two. That is several times faster than `tl.histogram`.
-    """
-    NIBBLES: tl.constexpr = 0x0F0F0F0F0F0F0F0F
-    LANES: tl.constexpr = COLUMNS // 8
-    # Triton lays threads along the first axis, so the sum over the second needs no shuffle.
-    offsets = tl.arange(0, LANES)[:, None] + tl.arange(0, 8)[None, :] * LANES
-    steps = offsets.to(tl.int64) * stride
-    digits = tl.arange(0, 16)[None, :]
-    counts = tl.zeros((16,), tl.int64)
-    for chunk in range(begin, end, 31 * COLUMNS):
-        even, odd = tl.zeros((LANES,), tl.int64), tl.zeros((LANES,), tl.int64)
-        for first in range(chunk, tl.minimum(chunk + 31 * COLUMNS, end), COLUMNS):
-            inside = offsets < tl.minimum(end - first, COLUMNS).to(tl.int32)
-            digit = (keys_of(tl.load(row + first * stride + steps, inside), LARGEST) - low) >> shift
-            word = tl.sum((inside & (digit < 16)).to(tl.int64) << (digit % 16 * 4).to(tl.int64), 1)
-            even += word & NIBBLES
-            odd += word >> 4 & NIBBLES
-        words = tl.where(digits % 2 == 0, even[:, None], odd[:, None])
-        counts += tl.sum((words >> digits // 2 * 8).to(tl.int32) & 255, 0)
-    return counts
-
-
-@triton.jit
-def find_threshold(
-    row: tl.tensor, stride: tl.tensor, begin: tl.tensor, end: tl.tensor, rank: tl.tensor,
-    LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The threshold key, and how many of the scores that tie at it are among the `rank` best. All
-    scores with a lower key are."""
-    low = tl.zeros((), tl.uint32)
-    shift = tl.full((), row.dtype.element_ty.primitive_bitwidth, tl.uint32)
-    while (shift > 0) & (rank > 0):
-        shift -= 4
-        counts = count_digits(row, stride, begin, end, low, shift, LARGEST, COLUMNS)
-        all_win = (tl.cumsum(counts) <= rank) & (tl.arange(0, 16) < 15)
-        rank -= tl.sum(tl.where(all_win, counts, 0))
-        low += tl.sum(all_win.to(tl.uint32)) << shift
-    return low, rank
-
-
-@triton.jit
-def clamped(bound: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(bound).to(tl.int64), 0), width)
+def clamped(column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(column, 0), width)
 
 
 @triton.jit
 def topk_radix(
-    scores: tl.tensor, starts: tl.tensor, ends: tl.tensor, pages: tl.tensor, indices: tl.tensor,
-    values: tl.tensor, width: tl.tensor, k: tl.tensor, page_size: tl.tensor, sizes: tl.tuple,
-    score_strides: tl.tuple, start_strides: tl.tuple, end_strides: tl.tuple, page_strides: tl.tuple,
-    result_strides: tl.tuple,
-    LARGEST: tl.constexpr, RELATIVE: tl.constexpr, COLUMNS: tl.constexpr,
+    scores: tl.tensor, starts: tl.tensor, ends: tl.tensor, pages: tl.tensor, table_rows: tl.tensor,
+    offsets: tl.tensor, indices: tl.tensor, values: tl.tensor, listed_scores: tl.tensor,
+    listed_columns: tl.tensor, width: tl.tensor, k: tl.tensor, capacity: tl.tensor,
+    page_size: tl.tensor, reach: tl.tensor, tables: tl.tensor, table_stride: tl.tensor,
+    sizes: tl.tuple, score_strides: tl.tuple, start_strides: tl.tuple, end_strides: tl.tuple,
+    page_strides: tl.tuple, table_row_strides: tl.tuple, offset_strides: tl.tuple,
+    result_strides: tl.tuple, LARGEST: tl.constexpr, RELATIVE: tl.constexpr, LENGTHS: tl.constexpr,
+    SAMPLES: tl.constexpr, HELD: tl.constexpr, COLUMNS: tl.constexpr, WRITTEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    row_index = tl.program_id(0).to(tl.int64)
-    row, stride = scores + row_offset(row_index, sizes, score_strides), score_strides[0]
-    result = row_offset(row_index, sizes, result_strides)
-    begin, end = row_index * 0, row_index * 0 + width
+    index = tl.program_id(0).to(tl.int64)
+    begin, end = index * 0, index * 0 + width
     if starts is not None:
-        begin = clamped(starts + row_offset(row_index, sizes, start_strides), width)
+        begin = clamped(integer(starts, index, sizes, start_strides), width)
     if ends is not None:
-        end = clamped(ends + row_offset(row_index, sizes, end_strides), width)
-    origin = begin if RELATIVE else row_index * 0
-    end = tl.maximum(begin, tl.minimum(end + origin, width))
-    count = tl.minimum(end - begin, k)
-    threshold, ties_left = find_threshold(row, stride, begin, end, count, LARGEST, COLUMNS)
+        end = clamped(integer(ends, index, sizes, end_strides), width) + begin * LENGTHS
+    end = tl.minimum(tl.minimum(end, width), begin * RELATIVE + reach)
+    if pages is not None:
+        pages += row_offset(index, sizes, page_strides)
+    if table_rows is not None:
+        table = integer(table_rows, index, sizes, table_row_strides)
+        end = tl.where((table >= 0) & (table < tables), end, 0)
+        pages += table * table_stride
+    length = tl.maximum(end - begin, 0)
+    count = tl.minimum(length, k)
+    row = scores + row_offset(index, sizes, score_strides) + begin * score_strides[0]
 
-    taken = row_index * 0
-    for first in range(begin, end, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS).to(tl.int64)
-        x = tl.load(row + columns * stride, columns < end)
+    stride, is_listed = index * 0 + score_strides[0], index < 0
+    if listed_scores is not None:
+        listed_scores += index * capacity
+        listed_columns += index * capacity
+        if length > tl.maximum(capacity, HELD):
+            found = list_candidates(
+                row, score_strides[0], length, k, listed_scores, listed_columns, capacity, LARGEST,
+                SAMPLES, COLUMNS,
+            )  # fmt: skip
+            is_listed = (k <= found) & (found <= capacity)
+            if is_listed:
+                row, stride, length = listed_scores, index * 0 + 1, found
+    threshold, ties_left = find_threshold(row, stride, length, count, LARGEST, HELD, COLUMNS)
+
+    result, taken = row_offset(index, sizes, result_strides), index * 0
+    for first in range(0, length, WRITTEN):
+        columns = first + tl.arange(0, WRITTEN).to(tl.int64)
+        present = tl.arange(0, WRITTEN) < tl.minimum(length - first, WRITTEN).to(tl.int32)
+        x = tl.load(row + columns * stride, present)
         keys = keys_of(x, LARGEST)
         # One scan counts better scores in the low half of a word, and ties in the high half.
         marks = tl.where(
-            columns < end, tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 0
+            present, tl.where(keys == threshold, 1 << 16, (keys < threshold).to(tl.int32)), 0
         )
         inclusive, tile_sum = tl.cumsum(marks), tl.sum(marks)
-        room = tl.minimum(ties_left, COLUMNS).to(tl.int32)
+        room = tl.minimum(ties_left, WRITTEN).to(tl.int32)
         wins = (marks == 1) | ((marks > 1) & (inclusive >> 16 <= room))
         slots = taken + ((inclusive & 0xFFFF) + tl.minimum(inclusive >> 16, room) - 1)
-        offsets = result + slots * result_strides[0]
+        targets = result + slots * result_strides[0]
         ties_left -= tl.minimum(tile_sum >> 16, room)
         taken += (tile_sum & 0xFFFF) + tl.minimum(tile_sum >> 16, room)
-        columns -= origin
+        if listed_scores is not None:
+            columns = tl.where(
+                is_listed, tl.load(listed_columns + columns, wins & is_listed), columns
+            )
+        columns += begin * (1 - RELATIVE)
         if pages is not None:
-            table = pages + row_offset(row_index, sizes, page_strides)
             page = columns.to(tl.int32) // page_size.to(tl.int32)
-            target = tl.load(table + page * page_strides[0].to(tl.int64), wins)
+            target = tl.load(pages + page * page_strides[0].to(tl.int64), wins)
             columns += (target - page) * page_size
-        tl.store(indices + offsets, columns, wins)
+        if offsets is not None:
+            columns += integer(offsets, index, sizes, offset_strides)
+        tl.store(indices + targets, columns, wins)
         if values is not None:
-            tl.store(values + offsets, x, wins)
+            tl.store(values + targets, x, wins)
 
-    for first in range(count, k, COLUMNS):
-        slots = first + tl.arange(0, COLUMNS).to(tl.int64)
+    for first in range(count, k, WRITTEN):
+        slots = first + tl.arange(0, WRITTEN).to(tl.int64)
         tl.store(indices + result + slots * result_strides[0], -1, slots < k)
 
 
@@ -179,13 +156,48 @@ def launches(problem: Problem) -> list[TritonLaunch]:
     return [_selection(problem, inputs + found), rank]
 
 
+def _capacity(width: int, k: int, samples: int) -> int:
+    """The candidates that a sample's threshold lets pass, with four standard deviations more."""
+    expected = k * samples / width
+    rank = expected + 4 * sqrt(expected) + 6
+    return ceil((rank + 4 * sqrt(rank)) * width / samples)
+
+
 def _selection(problem: Problem, tensors: list[TensorSpec | None]) -> TritonLaunch:
-    warps = 1 if problem.width <= 8192 else 16
-    scalars: list[Scalar] = [problem.width, problem.k, problem.page_size]
-    scalars += [problem.scores.batch_sizes, *map(problem.strides, STRIDED)]
+    scores, width, tuned = problem.scores, problem.width, tuning(problem.gpu, "topk")
+    samples = clamp(next_power_of_two(width // 16), 256, tuned.triton_samples)
+    expected = lift(_capacity, width, problem.k, samples)
+    is_long = tuned.triton_unsampled < width < INT32_LIMIT // 2 and 4 * expected <= width
+    held = min(next_power_of_two(expected if is_long else width), tuned.triton_held)
+    warps = max(ceil_div(max(held, samples * is_long), tuned.triton_warp_held), 1)
+    if problem.gpu and problem.rows <= 2 * problem.gpu.sm_count:
+        warps = clamp(next_power_of_two(width // 1024), warps, 16)
+    columns = min(warps * tuned.triton_warp_columns, max(next_power_of_two(width), 32))
+    capacity = 0
+    lists: list[TensorSpec | None] = [None, None]
+    if is_long:  # a tile of ties may come on top
+        capacity = lift(
+            min, expected + columns, width * scores.dtype.itemsize // (4 + scores.dtype.itemsize)
+        )
+        size = (problem.rows * capacity,)
+        lists = [
+            TensorSpec("listed_scores", scores.dtype, size, (1,), misalignment=1),
+            TensorSpec("listed_columns", torch.int32, size, (1,), misalignment=1),
+        ]
+    strides: list[tuple[Scalar, ...]] = [*map(problem.strides, STRIDED)]
+    if scores.column_stride == 1:
+        strides[0] = (Constant(1), *strides[0][1:])
+    scalars: list[Scalar] = [width, problem.k, capacity, problem.page_size, problem.reach]
+    scalars += [problem.tables, problem.table_stride, scores.batch_sizes, *strides]
     constants = {
         "LARGEST": problem.largest,
-        "RELATIVE": problem.relative,
-        "COLUMNS": warps * _WARP_COLUMNS,
+        "RELATIVE": int(problem.relative),
+        "LENGTHS": int(problem.lengths),
+        "SAMPLES": samples * is_long,
+        "HELD": held,
+        "COLUMNS": columns,
+        "WRITTEN": min(columns, warps * tuned.triton_warp_written),
     }
-    return TritonLaunch(problem.gpu, topk_radix, tensors, scalars, constants, problem.rows, warps)
+    return TritonLaunch(
+        problem.gpu, topk_radix, [*tensors, *lists], scalars, constants, problem.rows, warps
+    )
