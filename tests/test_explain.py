@@ -52,6 +52,8 @@ def test_the_table_says_why_each_earlier_row_was_passed_over():
     assert [" ".join(line.split()) for line in str(calls).splitlines()] == [
         "calls operator inputs kernel passed over",
         "3 softmax bfloat16[64, 50000] cuda.cluster "
+        "cuda.tile: it takes rows of up to 256, not 50000",
+        "cuda.box: another is expected to be faster on this input",
         "cuda.columns: another is expected to be faster on this input",
         "cuda.warp: a warp's registers cannot hold a row of 50000",
         "cuda.block: another is expected to be faster on this input",

@@ -11,6 +11,8 @@ from drawn_calls import DRAWS, F32, meta, with_backward
 from harness import DEVICE, H100, assert_same_bits, each_family, few_or_all, normal
 from rafters.attention import na1d, na2d
 from rafters.core import operator, symbolic
+from rafters.core.driver import TooFewSmsError
+from rafters.core.launch import BoundLaunch, CudaLaunch
 from rafters.linalg import hadamard_rotate, hadamard_transform, matmul
 from rafters.selection import topk
 from rafters.softmax import softmax
@@ -58,6 +60,25 @@ def test_a_class_repacks_what_planning_would_pack(name, backend, monkeypatch):
     assert compared >= 10
 
 
+def test_a_cooperative_launch_that_is_too_large_is_planned_for_fewer_sms(monkeypatch):
+    ((op, *call),) = recorded(monkeypatch, lambda: topk(meta(10**7, dtype=F32), 5000))
+    mock_driver.install(monkeypatch, H100)
+    tried = []
+
+    def bind(launch):
+        def run(blocks, _):
+            tried.extend([blocks] * launch.cooperative)
+            if launch.cooperative and blocks > 40:
+                raise TooFewSmsError
+
+        return BoundLaunch(run, launch.blocks)
+
+    monkeypatch.setattr(CudaLaunch, "bind", bind)
+    values, _ = cached_plan(op, *call)(*call[0])
+    assert tried == [132, 66, 33]
+    assert values.shape == (5000,)
+
+
 def tokens(*shape):
     return [meta(*shape)] * 3
 
@@ -65,8 +86,11 @@ def tokens(*shape):
 RAGGED = {  # each makes a call from a random number
     "softmax's rows": lambda n: with_backward(softmax(meta(n(1, 4096), 1024))),
     "softmax's width and scale": lambda n: softmax(meta(64, n(100, 20_000)), scale=n(1, 99) / 10),
+    "softmax's strided axis": lambda n: with_backward(softmax(meta(n(5000, 50_000), 200), 0)),
     "top-k's rows": lambda n: topk(meta(n(1, 4096), 256), 8),
     "top-k's width and k": lambda n: topk(meta(8, n(1000, 60_000)), n(1, 100)),
+    "top-k's long row": lambda n: topk(meta(n(10**7, 10**8)), n(10**4, 10**6), sorted=False),
+    "top-k's short rows": lambda n: topk(meta(n(10**4, 10**6), n(4, 30)), 2),
     "Hadamard's tokens": lambda n: hadamard_rotate(meta(4, n(1, 1024), 14_336)),
     "Hadamard's width": lambda n: hadamard_transform(meta(64, n(100, 5000))),
     "matmul's rows": lambda n: matmul(

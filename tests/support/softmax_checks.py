@@ -12,6 +12,7 @@ BACKWARD = [on_backend(name) for name in backends("softmax_backward")]
 
 # Widths that a kernel serves in every dtype, layout and direction. The others have no limit.
 _WIDEST = {
+    "cuda.tile": 128,
     "cuda.warp": 256,
     "cuda.block": 8192,
     "cuda.cluster": 131_072,

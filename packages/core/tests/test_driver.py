@@ -98,3 +98,26 @@ def test_the_driver_allows_our_largest_cluster():
     function = launch._load(planned.program, planned.gpu.index)
     most = driver.result_of(driver.driver().cuOccupancyMaxPotentialClusterSize, function, config)
     assert planned.cluster == current_gpu().largest_cluster <= most.value
+
+
+FEW_SMS = """
+import torch
+from rafters.selection import topk
+from rafters.softmax import softmax
+row, x = torch.randn(4_000_000, device="cuda"), torch.randn(100_000, 64, device="cuda")
+expected = topk(row, 5000).indices, softmax(x, 0), softmax(x[:5000], 0)
+torch.cuda.synchronize()
+green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+for _ in range(2):
+    found = topk(row, 5000).indices, softmax(x, 0), softmax(x[:5000], 0)
+torch.cuda.synchronize()
+green.pop_context()
+torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+print("same")
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_that_want_the_whole_gpu_run_in_a_green_context():
+    assert run_python("-c", FEW_SMS).split() == ["same"]

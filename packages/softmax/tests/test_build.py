@@ -33,14 +33,14 @@ def compile_all(gpu):
     """Prints the name of each kernel once it has compiled. Triton must not be interpreting."""
     for table, backward in ((dispatch.FORWARD, False), (dispatch.BACKWARD, True)):
         problems = [
-            problem(gpu, (64, 256), F32, backward=backward),
-            problem(gpu, (64, 197), BF16, backward=backward, scale=-2.0, log=True),
+            problem(gpu, (64, 128), F32, backward=backward),
+            problem(gpu, (64, 127), BF16, backward=backward, scale=-2.0, log=True),
             problem(gpu, (4, 99, 5), F16, backward=backward, scale=1e30, result=F32),
         ]
         problems = to_compile(problems, gpu)
         for row in table[:-1]:
             served = [p for p in problems if not refusal(row, p)]
-            sizes = [resource_usage(row.plan(p).launches[0].cubin())["REG"] for p in served]
+            sizes = [resource_usage(row.plan(p).launches[-1].cubin())["REG"] for p in served]
             if len(sizes) == len(problems) and min(sizes) > 0:
                 print(row.name)
 
@@ -70,6 +70,8 @@ CHOICES = [
     (H100, (128, 2**20), "cuda.grid"),
     (H100, (1, 2**28), "cuda.online"),
     (H100, (16, 21, 4096), "cuda.columns"),
+    (H100, (10**6, 7), "cuda.tile"),
+    (H100, (1, 100_000, 64), "cuda.box"),
     (A100, (4096, 16_384), "cuda.block"),
     (A100, (4096, 131_072), "cuda.grid"),
 ]

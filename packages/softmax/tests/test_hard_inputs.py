@@ -44,8 +44,8 @@ def test_exact_results(backend, values, scale, expected):
 @each_backend
 def test_a_difference_that_overflows_before_it_is_scaled(backend):
     for log in (False, True):
-        check_forward(backend, spread([3e38, -3e38], 200), scale=1e-38, log=log)
-    check_forward(backend, spread([3e38, -3e38], 200), scale=0.25, log=True)
+        check_forward(backend, spread([3e38, -3e38], 100), scale=1e-38, log=log)
+    check_forward(backend, spread([3e38, -3e38], 100), scale=0.25, log=True)
 
 
 @pytest.mark.sweep(most=2)
@@ -110,6 +110,7 @@ def test_columns_more_than_2_to_the_31_apart(backend, shape, dim):
         ("auto", (8, 2**20)),
         ("cuda.grid", (8, 2**20)),
         ("cuda.grid", (3, 2**22)),  # one team fills the GPU
+        ("cuda.box", (3, 2**22)),
         ("cuda.online", (8, 2**20)),
         ("triton", (8, 2**20)),
     ],

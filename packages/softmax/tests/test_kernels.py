@@ -1,6 +1,7 @@
 """Each kernel against float64, over widths, dtypes, layouts and scales."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def normal(*shape, dtype=torch.float32):
 
 def wide(backend):
     """A ragged width at which the kernel's threads, warps and blocks all have to cooperate."""
-    return served(backend, [251, 5003, 20_011 if DEVICE == "cuda" else 9001])[-1]
+    return served(backend, [123, 251, 5003, 20_011 if DEVICE == "cuda" else 9001])[-1]
 
 
 @pytest.mark.sweep(by=("backend", "check"), most=2 if DEVICE == "cuda" else 1)
@@ -111,6 +112,47 @@ def test_columns_in_packs_of_rows(check, dtype, width):
         check("cuda.columns", normal(3, width, inner, dtype=dtype), 1, scale=-0.5)
     check("cuda.columns", normal(3, width, 44, dtype=dtype)[..., 2:-2], 1, log=True)
     check("cuda.columns", normal(3, width, 40, dtype=dtype), 1, dtype=torch.float16)
+
+
+def permuted(shape, order, dtype):
+    """It begins one element past a 16-byte boundary, between two NaNs."""
+    memory = normal(2 + math.prod(shape), dtype=dtype)
+    memory[0] = memory[-1] = torch.nan
+    stored = memory[1:-1].view([shape[axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(len(shape))])
+
+
+@pytest.mark.sweep(by=("backend", "shape"), most=2)
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [check_forward, check_backward])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "shape"),
+    [
+        ("cuda.tile", (1001, 7, 1)),
+        ("cuda.tile", (301, 10, 3)),
+        ("cuda.tile", (5, 61, 77)),
+        ("cuda.box", (9001, 150, 3)),  # several whole rows to a block
+        ("cuda.box", (3, 2001, 301)),  # a cluster, where there are any
+        ("cuda.box", (37, 60_001, 7)),  # a cooperative launch, in several rounds
+        ("cuda.box", (1, 700_001, 40)),  # two reads, and two steps of merging
+        ("cuda.box", (70, 300_000, 1)),
+    ],
+    ids=str,
+)
+def test_every_order_of_three_axes(backend, shape, check, dtype):
+    for order in ((0, 1, 2), (0, 2, 1), (1, 0, 2), (2, 1, 0)):
+        check(backend, permuted(shape, order, dtype), 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "cuda.box"])
+def test_box_with_broadcast_gradients_and_four_axes(backend):
+    check_backward(backend, normal(1, 1, 1).expand(3, 5000, 70), 1, log=True)
+    check_backward(backend, normal(3, 1, 70).expand(3, 5000, 70), 1, log=True)
+    check_backward(backend, normal(5000, 1).expand(3, 5000, 70), 1)
+    for dim in (1, 3):
+        check_forward(backend, permuted((40, 1300, 3, 50), (3, 2, 1, 0), torch.float16), dim)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rafters.core.backend import TORCH, Backend, imported_on_use, kernel_row
 from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER
-from rafters.softmax.cuda import block, cluster, columns, grid, online, three_pass, warp
+from rafters.softmax.cuda import block, box, cluster, columns, grid, online, three_pass, tile, warp
 from rafters.softmax.problem import Problem
 from rafters.softmax.triton.launch import fused_refusal
 
@@ -21,6 +21,10 @@ def _triton(name: str, refusal: Callable[[Problem], str | None]) -> Backend[Prob
 
 
 _BOTH_WAYS = (
+    *(
+        kernel_row(name, x.launches, _too_many_rows, x.refusal, preferred=x.is_preferred)
+        for name, x in {"cuda.tile": tile, "cuda.box": box}.items()
+    ),
     kernel_row("cuda.columns", columns.launches, preferred=columns.is_preferred),
     kernel_row("cuda.warp", warp.launches, warp.refusal, preferred=warp.is_preferred),
     *(

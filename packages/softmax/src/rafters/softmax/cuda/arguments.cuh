@@ -20,8 +20,11 @@ struct Arguments {
   i64 sizes[AXES];  // of the batch axes
   RowStrides<AXES> strides[INPUTS + 1];
   Scale scale;
-  u32 splits;     // blocks or threads that share a row
-  u32 chunk;      // columns that a streaming block holds at once
-  u32 phases;     // what this launch does, where a call takes two
-  u32 max_polls;  // see grid.cu
+  u32 splits;         // blocks or threads that share a row
+  u32 chunk;          // columns that a streaming block holds at once
+  u32 phases;         // what this launch does, where a call takes two
+  u32 max_polls;      // see grid.cu
+#ifdef OWN_ARGUMENTS  // a struct of fields that only one kernel has
+  OWN_ARGUMENTS own;
+#endif
 };

@@ -1,5 +1,7 @@
 """Launches cluster.cu."""
 
+from typing import Any
+
 from rafters.core.backend import gpu, missing_feature
 from rafters.core.device import MAX_THREADS, WARP, Feature
 from rafters.core.integers import clamp, previous_power_of_two, round_up
@@ -41,7 +43,7 @@ def choose_slice(problem: Problem) -> tuple[Slice, int]:
 def launches(problem: Problem) -> list[CudaLaunch]:
     held, size = choose_slice(problem)
     threads = held.threads(problem.width, size)
-    grid = {"blocks": problem.rows * size, "threads": threads, "cluster": size}
+    grid: dict[str, Any] = {"blocks": problem.rows * size, "threads": threads, "cluster": size}
     shared_bytes = 8 * size * threads // WARP
     settings = {"CLUSTER": size, "REGISTERS": tuning(problem.gpu, "softmax").cluster_registers}
     return [launch(problem, "cluster", held, settings, shared_bytes=shared_bytes, **grid)]

@@ -1,6 +1,7 @@
 """Launches columns.cu."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
@@ -35,8 +36,21 @@ def is_preferred(problem: Problem) -> bool:
     return problem.width <= 2 * block.splits * block.columns or block.count(problem) >= enough
 
 
+def has_wide_accesses(problem: Problem) -> bool:
+    """Whether neighbouring lanes access neighbouring words, or rows so short that L1 makes up."""
+    size = problem.dtypes[0].itemsize
+    if problem.width <= tuning(problem.gpu, "softmax").columns_any_layout_width:
+        return size == 4 or problem.width * _rows_of_a_thread(problem) > 4
+    is_side_by_side = all(x.batch_strides[0] <= 1 for x in problem.tensors)
+    return is_side_by_side and _rows_of_a_thread(problem) * size >= 4
+
+
+def _rows_of_a_thread(problem: Problem) -> int:
+    return next(n for n in (4, 2, 1) if n == 1 or _rows_come_in_packs(problem, n))
+
+
 def choose_block(problem: Problem) -> Block:
-    rows = next(n for n in (4, 2, 1) if n == 1 or _rows_come_in_packs(problem, n))
+    rows = _rows_of_a_thread(problem)
     columns = min(next_power_of_two(problem.width), max_packs(problem, rows))
     neighbours = min(next_power_of_two(problem.output.batch_sizes[0] // rows), WARP // rows)
     # Where rows are few, narrow the blocks to spread them, but not below a sector.
@@ -56,7 +70,7 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     threads, chunk = block.splits * block.spacing, block.splits * block.columns
     held = Slice(1, block.columns, lanes=1)
     settings: dict[str, Setting] = {"ROWS": block.rows, "RESIDENT": chunk >= problem.width}
-    grid = {"blocks": block.count(problem), "threads": threads}
+    grid: dict[str, Any] = {"blocks": block.count(problem), "threads": threads}
     grid["shared_bytes"] = 8 * block.rows * threads
     return [launch(problem, "columns", held, settings, splits=block.splits, chunk=chunk, **grid)]
 

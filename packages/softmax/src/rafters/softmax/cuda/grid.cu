@@ -7,7 +7,7 @@
 // own again. That is slow, but cannot deadlock.
 #include "math.cuh"
 
-constexpr u32 CLEAR = 1, NONE = ~0u;
+constexpr u32 NONE = ~0u;
 
 // A block's split of a row. Each thread keeps REG_SLICES slices in registers, and SMEM_SLICES more
 // in shared memory.
@@ -104,12 +104,6 @@ extern "C" __global__ void __maxnreg__(REGISTERS) softmax_grid(Tensors tensors, 
   __shared__ u64 split_partials[MAX_SPLITS];
 
   pdl_wait();
-  if (args.phases == CLEAR) {  // a launch of its own, just before the main one
-    pdl_launch_dependents();
-    const u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (i < args.rows * args.splits) tensors.partials[i] = 0;
-    return;
-  }
 
   const u32 row = blockIdx.x / args.splits, own = blockIdx.x % args.splits;
   u64* partials = tensors.partials + u64(row) * args.splits;

@@ -1,19 +1,18 @@
 """Launches grid.cu."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from rafters.core.backend import gpu
+from rafters.core.clear import clearing
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
-from rafters.softmax.cuda.launch import REGISTERS, Slice, launch, max_packs, row_pack
+from rafters.softmax.cuda.launch import REGISTERS, Slice, launch, max_packs, row_pack, scratch_for
 from rafters.softmax.problem import Problem
 
 _MAX_POLLS = 512  # each takes about a microsecond
 _MAX_SPLITS = 320
 _STATIC_SHARED_BYTES = 8 * (WARP + _MAX_SPLITS)
-_MAIN, _CLEAR = 0, 1
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,8 @@ def choose_split(problem: Problem) -> Split:
 def launches(problem: Problem, max_polls: int = _MAX_POLLS) -> list[CudaLaunch]:
     split = choose_split(problem)
     blocks = problem.rows * split.splits(problem)
-    phase = partial(
-        launch,
+    partials = scratch_for(blocks)
+    main = launch(
         problem,
         "grid",
         split.held,
@@ -78,7 +77,7 @@ def launches(problem: Problem, max_polls: int = _MAX_POLLS) -> list[CudaLaunch]:
         shared_bytes=split.shared_bytes(problem),
         splits=split.splits(problem),
         max_polls=max_polls,
-        partials=blocks,
+        partials=partials,
+        blocks=blocks,
     )
-    clear = phase(phases=_CLEAR, blocks=ceil_div(blocks, split.threads))
-    return [clear, phase(phases=_MAIN, blocks=blocks)]
+    return [clearing(gpu(problem), partials), main]

@@ -1,13 +1,14 @@
 """What the CUDA launchers share: a thread's slice of a row, and the kernels' parameters."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rafters.core.arguments import f32, f64, i64, u32
+from rafters.core.arguments import Field, f32, f64, i64, u32
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import WARP
@@ -58,6 +59,15 @@ def slice_of(problem: Problem, pack: int, packs: int, lanes: int = WARP) -> Slic
     return Slice(pack, packs, lanes, keep_exp)
 
 
+def merge_bytes(rows: int, threads: int) -> int:
+    """The shared memory that row_merge.cuh takes."""
+    return round_up(8 * (threads + 2 * rows), 16)
+
+
+def scratch_for(partials: int) -> TensorSpec:
+    return TensorSpec.contiguous("partials", torch.int64, (partials,))
+
+
 def launch(
     problem: Problem,
     name: str,
@@ -68,10 +78,11 @@ def launch(
     chunk: int = 0,
     phases: int = 0,
     max_polls: int = 0,
-    partials: int = 0,
+    partials: TensorSpec | None = None,
+    own: Sequence[Field] = (),
     **options: Any,
 ) -> CudaLaunch:
-    """Of `name`.cu. `partials` is the words of scratch memory, and `options` are `CudaLaunch`'s."""
+    """Of `name`.cu, with the fields of arguments.cuh. `options` are `CudaLaunch`'s."""
     tensors, scale = problem.tensors, problem.remaining_scale
     common: dict[str, Setting] = {
         "In": tensors[0].dtype,
@@ -91,7 +102,6 @@ def launch(
         "KEEP_EXP": held.keep_exp,  # exp(x - row_max) stays in registers, and is computed once
         "REGISTERS": REGISTERS,
     }
-    scratch = TensorSpec.contiguous("partials", torch.int64, (partials,)) if partials else None
     inputs = {f"inputs[{t}]": x for t, x in enumerate(tensors[:-1])}
     fp32 = 0.0 if needs_fp64(scale) else scale
     arguments = (
@@ -100,8 +110,9 @@ def launch(
         + f64(scale={"fp64": scale})
         + f32(scale={"fp32": fp32, "exp2_factor": 2 * math.log2(math.e) * fp32})
         + u32(splits=splits, chunk=chunk, phases=phases, max_polls=max_polls)
+        + [(f"own.{path}", code, values) for path, code, values in own]
     )
     source, settings = Path(__file__).with_name(f"{name}.cu"), common | (settings or {})
-    pointers = inputs | {"output": problem.output, "partials": scratch}
+    pointers = inputs | {"output": problem.output, "partials": partials}
     kernel = f"softmax_{name}"
     return CudaLaunch(gpu(problem), source, kernel, settings, pointers, arguments, **options)

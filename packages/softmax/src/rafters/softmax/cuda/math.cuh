@@ -55,25 +55,32 @@ struct Softmax {
 
   __device__ Softmax(const Scale& scale, const Fragment& values) : scale(scale), values(values) {}
 
-  __device__ Partial reduce() {
+  // The partial's maximum is `at_least` that, if one is given.
+  template <class... Float>
+  __device__ Partial reduce(Float... at_least) {
     if constexpr (BACKWARD) {
       return {0.f, sum_elements([&](int i) { return values(0, i) * (LOG ? 1.f : values(1, i)); })};
     } else {
       local_max = warp_max<LANES>(values.max());
+      ((local_max = fmaxf(local_max, at_least)), ...);
       const auto term = [&](int i) { return exps[i] = scale.exp_shifted(values(0, i), local_max); };
       return {local_max, sum_elements(term)};
     }
   }
 
-  __device__ void write(Out* output, const Slice& slice, Partial row) {
+  // A function from an element to its result.
+  __device__ auto results(Partial row) {
     const Epilogue epilogue(row);
     if constexpr (KEEP_EXP) {
-      const float factor = epilogue(scale, local_max, 0.f);
-      slice.store(output, [&](int i) { return exps[i] * factor; });
+      return [this, factor = epilogue(scale, local_max, 0.f)](int i) { return exps[i] * factor; };
     } else {
       values.make_opaque();
-      slice.store(output,
-                  [&](int i) { return epilogue(scale, values(0, i), values(INPUTS - 1, i)); });
+      return
+          [this, epilogue](int i) { return epilogue(scale, values(0, i), values(INPUTS - 1, i)); };
     }
+  }
+
+  __device__ void write(Out* output, const Slice& slice, Partial row) {
+    slice.store(output, results(row));
   }
 };

@@ -6,7 +6,7 @@ from rafters.core.backend import gpu
 from rafters.core.device import MAX_THREADS
 from rafters.core.integers import ceil_div, clamp
 from rafters.core.launch import CudaLaunch
-from rafters.softmax.cuda.launch import Slice, launch, max_packs, row_pack
+from rafters.softmax.cuda.launch import Slice, launch, max_packs, row_pack, scratch_for
 from rafters.softmax.problem import Problem
 
 _REDUCE, _WRITE = 1, 2
@@ -22,4 +22,5 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     online = partial(launch, problem, "online", held, blocks=blocks, threads=threads, chunk=chunk)
     if splits == 1:
         return [online(phases=_REDUCE | _WRITE)]
-    return [online(splits=splits, partials=blocks, phases=phase) for phase in (_REDUCE, _WRITE)]
+    partials = scratch_for(blocks)
+    return [online(splits=splits, partials=partials, phases=phase) for phase in (_REDUCE, _WRITE)]
