@@ -28,6 +28,16 @@ class Variants(Tracked, suite="softmax", series="variants"):
         return self.measure()
 
 
+class Layouts(Tracked, suite="softmax", series="layouts"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class LayoutsBackward(Tracked, suite="softmax", series="layouts_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Ladder(Tracked, suite="softmax", series="ladder"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -23,6 +23,11 @@ class Values(Tracked, suite="topk", series="values"):
         return self.measure()
 
 
+class Extremes(Tracked, suite="topk", series="extremes"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Backward(Tracked, suite="topk", series="backward"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -1,10 +1,9 @@
 """The distribution of drawn softmax calls."""
 
 import random
-from dataclasses import replace
 
 from rafters.bench.drawing import Distribution, log_uniform, size
-from rafters.bench.suites.softmax.series import workload
+from rafters.bench.suites.softmax.series import stored, workload
 from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Device, Series, Workload
 
 _ELEMENTS = {"cuda": (2**22, 2**27), "cpu": (2**12, 2**16)}
@@ -25,8 +24,7 @@ def _draw(rng: random.Random, device: Device) -> Workload | None:
         return None
     plain = workload((outer, width, inner), rng.choice(list(ITEM_BYTES)), dim=1)
     (layout,) = rng.choices(list(_ORDERS), _ORDER_WEIGHTS)
-    parameters = {**plain.parameters, "order": _ORDERS[layout]}
-    return replace(plain, label=plain.label + layout, parameters=parameters)
+    return stored(plain, _ORDERS[layout], layout)
 
 
 DISTRIBUTION = Distribution(

@@ -1,5 +1,7 @@
 """The shapes that softmax is measured on."""
 
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 from rafters.bench.workload import CEILINGS, ITEM_BYTES, OURS, Series, Workload
@@ -42,6 +44,25 @@ def workload(
         quick=quick,
         eager=eager,
         memory=memory,
+    )
+
+
+def stored(plain: Workload, order: list[int], name: str) -> Workload:
+    """`order` lists the axes as they lie in memory, slowest first."""
+    parameters = {**plain.parameters, "order": order}
+    return replace(plain, label=plain.label + name, parameters=parameters)
+
+
+def _layouts(backward: bool) -> tuple[Workload, ...]:
+    """A backward's gradient has the layout, and its other input is contiguous."""
+    each = partial(workload, backward=backward)
+    return (
+        stored(each((4096, 8192), _F32), [1, 0], "-transposed"),
+        stored(each((213, 251_811), _BF16), [1, 0], "-transposed"),
+        stored(each((8, 150, 256, 256), _BF16, dim=1), [0, 2, 3, 1], "-channels-last"),
+        each((100_000, 64), _F32, dim=0),
+        each((1_000_000, 10), _F32),
+        each((4_000_000, 7), _BF16),
     )
 
 
@@ -103,6 +124,20 @@ SERIES = (
             workload((16, 21, 512, 512), _F32, dim=1),  # the classes of a segmentation
             workload((64, 1024, 1024), _BF16, dim=1),
         ),
+    ),
+    Series(
+        "softmax",
+        "layouts",
+        "Softmax of transposed tensors, along a long strided axis, and of short odd rows",
+        (OURS, "torch", *CEILINGS),
+        _layouts(backward=False),
+    ),
+    Series(
+        "softmax",
+        "layouts_backward",
+        "Softmax in those layouts, backward",
+        (OURS, "torch", *CEILINGS),
+        _layouts(backward=True),
     ),
     Series(
         "softmax",

@@ -4,7 +4,10 @@ from rafters.bench.workload import ITEM_BYTES, OURS, READ_CEILINGS, Series, Work
 
 _ALL = (OURS, "torch", "sgl_kernel", "sglang paged", "sglang ragged", *READ_CEILINGS)
 _TORCH = (OURS, "torch", *READ_CEILINGS)
-_KERNELS = ("triton.radix", "cuda.warp", "cuda.resident", "cuda.cluster", "cuda.stream")
+_KERNELS = (
+    "triton.radix",
+    *(f"cuda.{name}" for name in ("network", "warp", "resident", "cluster", "stream", "radix")),
+)
 _HARD = ("uniform", "clustered", "ascending", "equal", "masked", "correlated")
 
 
@@ -83,7 +86,7 @@ SERIES = (
         "topk",
         "indexer",
         "Sparse attention's indexer, float32",
-        _ALL,
+        (*_ALL, f"{OURS}:triton"),
         (
             _workload(32_768, 65_536, 1024),
             _workload(32_768, 65_536, 2048, memory=True),
@@ -130,6 +133,21 @@ SERIES = (
             _workload(1024, 151_936, 50, "topk", dtype="bfloat16"),
             _workload(16_384, 256, 8, "topk", quick=True),  # a router of experts
             _workload(16_384, 4096, 64, "topk"),
+        ),
+    ),
+    Series(
+        "topk",
+        "extremes",
+        "topk of very long rows, of tiny ones, and with a large k",
+        _TORCH,
+        (
+            plain_workload(1, 2**26, 2**18, "float32", sort=False),  # a batch top-k autoencoder
+            plain_workload(1, 25_000_000, 250_000, "float32", sort=False),  # sparse gradients
+            plain_workload(1, 10_000_000, 1000, "float32"),
+            plain_workload(55, 1_781_976, 57_191, "bfloat16"),
+            plain_workload(4096, 11_008, 5504, "float32", sort=False, largest=False),  # pruning
+            plain_workload(4_000_000, 4, 2, "float32"),  # 2:4 sparsity
+            plain_workload(1_000_000, 30, 4, "bfloat16"),
         ),
     ),
     Series(
