@@ -170,7 +170,7 @@ def test_lazily_negated_views(backend):
 
 @pytest.mark.gpu
 def test_graph_capture_replays_on_new_data(kernel):
-    x = torch.randn(3, 250 if kernel == "cuda.warp" else 16_000, device="cuda")
+    x = torch.randn(3, 250 if kernel in ("cuda.warp", "cuda.tile") else 16_000, device="cuda")
     softmax(x, backend=kernel)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # a host synchronisation would raise here

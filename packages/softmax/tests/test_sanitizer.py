@@ -8,7 +8,6 @@ from rafters.softmax.cuda import grid
 from rafters.softmax.ops import SOFTMAX, SOFTMAX_BACKWARD
 
 SHAPES = [(5, 7), (5, 197), (3, 5003), (3, 70_001), (3, 37, 5), (1100, 35), (2, 2100, 40)]
-SHAPES += [(2, 40_001, 21)]
 
 
 def launch_all():
@@ -25,6 +24,8 @@ def launch_all():
         x = torch.randn(width * 99 + 1).half().cuda()[1:].view(width, 33, 3)
         for view in (x.transpose(0, 1), x.flatten(1).T, x.view(33, 3, width).mT):
             SOFTMAX.call((view,), (1, 1.0, x.dtype), backend)
+    x = torch.randn(1, 20_001, 21).cuda()  # too long for a cluster
+    SOFTMAX.call((x,), (1, 1.0, x.dtype), "cuda.box")
     x = torch.randn(3, 70_001).cuda()
     _, problem = SOFTMAX.select((x,), (1, 1.0, x.dtype), "cuda.grid")
     run_launches(problem, grid.launches(problem, max_polls=0), x)
