@@ -1,5 +1,6 @@
 """Who gets a time, and how times are taken."""
 
+import gc
 import time
 import weakref
 from dataclasses import replace
@@ -116,6 +117,25 @@ def test_a_graph_keeps_alive_what_its_call_holds():
     del factor
     assert alive() is not None
     assert device_timer.sample() > 0
+
+
+def test_long_calls_free_their_inputs_without_the_garbage_collector(monkeypatch):
+    """The next workload may need all of that memory."""
+    inputs = []
+
+    def long_timer(call, rotation):
+        inputs.append(weakref.ref(rotation[0][0]))
+        return timer.DeviceTimer(call, rotation)
+
+    monkeypatch.setattr(timer, "_device_seconds", lambda *_: 1.0)
+    monkeypatch.setattr(runner, "_timer_of", long_timer)
+    (series,) = suites.select(["topk"], "cpu", containing="causal")
+    gc.disable()
+    try:
+        runner.measure_case(series, series.workloads[0], 1)
+        assert [x() is None for x in inputs] == [True, True]
+    finally:
+        gc.enable()
 
 
 def test_workload_names_are_unique():

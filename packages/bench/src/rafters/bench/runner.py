@@ -1,7 +1,6 @@
 """Measures workloads: check each implementation, then time those that are right, in turns."""
 
 import functools
-import gc
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
@@ -18,7 +17,6 @@ from rafters.bench.workload import CEILINGS, Series, Workload
 
 SAMPLES = 15
 
-_LARGE_BYTES = 1 << 31
 _COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 22}
 
 
@@ -34,8 +32,6 @@ def measure(
         for workload in series.workloads:
             on_start(series.name_of(workload))
             cases.append(measure_case(series, workload, samples))
-            if workload.bytes > _LARGE_BYTES:
-                gc.collect()  # a compiler's tracebacks can hold the inputs in a reference cycle
             torch.cuda.empty_cache()
         results.append(
             SeriesResult(

@@ -92,7 +92,7 @@ class DeviceTimer:
 
     def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
         self._count, self._is_long = len(copies), False
-        self._run: Callable[[], object] = lambda: _rotate(call, copies, self._count)
+        self._run: Callable[[], object] = functools.partial(_rotate, call, copies, self._count)
         self._run()
         estimate = self.sample()
         self._is_long = estimate > _LONG_SECONDS
