@@ -58,7 +58,8 @@ def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
 
 def _setup(runs: list[Run]) -> str:
     def each(items: Iterable[str]) -> str:
-        return " and ".join(sorted(set(items)))
+        *others, last = sorted(set(items))
+        return f"{', '.join(others)} and {last}" if others else last
 
     devices, days = each(run.device for run in runs), each(run.created[:10] for run in runs)
     versions = ", ".join(
