@@ -54,6 +54,11 @@ class TensorSpec:
         return tuple(s * (size > 1) for size, s in zip(self.shape, self.strides, strict=True))
 
     @property
+    def span(self) -> int:
+        """The elements from its first to past its last, gaps included."""
+        return 1 + sum((size - 1) * s for size, s in zip(self.shape, self.strides, strict=True))
+
+    @property
     def has_packed_rows(self) -> bool:
         """Whether the last axis is dense, and it and all other steps are multiples of 16 bytes."""
         *outer, column = self.steps

@@ -17,6 +17,7 @@ struct Level {
 
 struct BoxLayout {
   Level levels[3];                   // a run's elements, the runs, and stacks of runs
+  i64 span;                          // in elements, from the whole input's first to past its last
   u32 shared_strides[DIMS], start;   // in bytes
   SmallDivisor runs_at_once, lanes;  // that the threads copy, and the threads for each
 };
@@ -118,7 +119,15 @@ class Box {
     return result;
   }
 
-  // A run's first pack may begin before it, but its last ends with it.
+  __device__ static void copy_elements(u32 target, const char* source, int bytes) {
+#pragma unroll 1
+    for (int i = 0; i < bytes; i += sizeof(In)) {
+      *static_cast<BitsOf<In>*>(__cvta_shared_to_generic(target + i)) =
+          ld_global<1>(reinterpret_cast<const In*>(source + i)).words[0];
+    }
+  }
+
+  // Packs reach beyond a run on both sides, but never beyond the input's last element.
   __device__ void copy(int t) {
     extern __shared__ uint4 smem[];
     const BoxLayout& box = layout(t);
@@ -129,20 +138,25 @@ class Box {
     const u32 first_run = box.lanes.divide(threadIdx.x), all_runs = count(runs);
     if (first_run >= min(box.runs_at_once.value, all_runs) || !extents[COLUMNS]) return;
     source += first_run * runs.stride, target += first_run * runs.pitch;
-    // A thread's runs are a multiple of 8 apart, so they are all aligned alike.
+    // A thread's runs are a multiple of 8 apart, so they are all aligned alike, and only the last
+    // can reach the input's end.
     const u32 own_runs = box.runs_at_once.divide(all_runs - first_run - 1) + 1;
     const i64 stride = box.runs_at_once.value * runs.stride;
     const u32 pitch = box.runs_at_once.value * runs.pitch;
     const u32 lane = threadIdx.x - first_run * box.lanes.value;
+    const u64 end = u64(tensors.inputs[t] + box.span) - (own_runs - 1) * stride;
 #pragma unroll 1
     for (u32 n = count(stacks); n; --n, source += stacks.stride, target += stacks.pitch) {
+      const int room = min(end - source, u64(bytes + 16));  // from the start of the last own run
 #pragma unroll 1
       for (int first = 16 * lane - target % 16; first < bytes; first += 16 * box.lanes.value) {
         const char* pack = reinterpret_cast<const char*>(source) + first;
+        const u32 whole = own_runs - (first + 16 > room);
 #pragma unroll 4
-        for (u32 i = 0; i < own_runs; ++i, pack = keep_in_register(pack + stride)) {
-          cp_async_partial(target + first + i * pitch, pack, min(bytes - first, 16));
+        for (u32 i = 0; i < whole; ++i, pack = keep_in_register(pack + stride)) {
+          cp_async<4>(target + first + i * pitch, reinterpret_cast<const u32*>(pack));
         }
+        if (whole < own_runs) copy_elements(target + first + whole * pitch, pack, room - first);
       }
     }
   }

@@ -60,7 +60,7 @@ def _divisor(value: int) -> dict[str, int]:
     return {"value": value, "multiplier": 2**31 // value + 1}
 
 
-def _arguments(plan: BoxPlan) -> tuple[list[Field], int]:
+def _arguments(problem: Problem, plan: BoxPlan) -> tuple[list[Field], int]:
     """The fields of `BoxArguments`, and the shared memory that they lay out."""
     fields, rows = [], prod(plan.sides)
     start = merge_bytes(rows, plan.threads)
@@ -69,6 +69,7 @@ def _arguments(plan: BoxPlan) -> tuple[list[Field], int]:
             path = f"layouts[{t}].levels[{i}]"
             fields += i64(**{path: {"stride": level.stride}})
             fields += u32(**{path: {"pitch": level.pitch, "weights": level.weights}})
+        fields += i64(**{f"layouts[{t}]": {"span": problem.tensors[t].span}})
         runs = lift(min, layout.levels[1].size, lift(max, plan.threads // layout.packs // 8, 1) * 8)
         rest: dict[str, Any] = {"shared_strides": layout.shared_strides, "start": start}
         rest |= {"runs_at_once": _divisor(runs), "lanes": _divisor(plan.threads // runs)}
@@ -89,7 +90,7 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     itemsizes = problem.dtypes[0].itemsize, problem.output.dtype.itemsize
     shape = Shape(problem.width, problem.output.batch_sizes, strides, *itemsizes)
     plan = unpacked(lift(plan_of, shape, gpu(problem), tuning(problem.gpu, "softmax")))
-    own, shared_bytes = _arguments(plan)
+    own, shared_bytes = _arguments(problem, plan)
     is_cooperative = not plan.clustered and plan.splits > 1
     words = plan.groups * (plan.splits + 1) * prod(plan.sides)
     partials = scratch_for(words) if is_cooperative else None

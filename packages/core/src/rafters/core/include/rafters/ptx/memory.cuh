@@ -164,13 +164,6 @@ __device__ void cp_async(u32 address, const T* source) {
   }
 }
 
-// Copies the first `bytes` of a pack of 16, and writes zeros for the rest.
-__device__ inline void cp_async_partial(u32 address, const void* source, u32 bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(bytes)
-               : "memory");
-}
-
 // A predicated copy of 8 or 16 bytes. It writes zeros unless the source `exists`. With 16, L2
 // fetches the whole line.
 template <int BYTES>
