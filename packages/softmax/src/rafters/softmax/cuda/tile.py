@@ -46,10 +46,10 @@ def is_preferred(problem: Problem) -> bool:
         return False
     if problem.output.column_stride != 1:
         return bool(width <= tuned.tile_max_width) and not columns.has_wide_accesses(problem)
-    if width * size < tuned.tile_min_row_bytes:
-        return False
     if any(x.column_stride > 1 for x in problem.tensors):
         return True
+    if width * size < tuned.tile_min_row_bytes:
+        return False
     # Rows with gaps between them would be staged element by element.
     if width > tuned.tile_max_width or any(x.batch_strides != (width,) for x in problem.tensors):
         return False
