@@ -62,6 +62,13 @@ def test_an_input_is_vectorized_where_it_aligns_with_the_output():
     assert not aligned(x[:, :16:2])
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_transposed_rows_of_a_few_halves_go_to_the_tile_kernel(width):
+    x = torch.empty(width, 10**6, dtype=F16, device="meta").T
+    chosen = replace(describe((x,), 1, 1.0, F16, log=False), gpu=H100)
+    assert choose(dispatch.FORWARD, "auto", chosen).name == "cuda.tile"
+
+
 CHOICES = [
     (H100, (4096, 64), "cuda.warp"),
     (H100, (4096, 4096), "cuda.block"),

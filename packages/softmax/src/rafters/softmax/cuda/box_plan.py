@@ -9,9 +9,10 @@ from rafters.core.integers import ceil_div, round_up
 from rafters.softmax.cuda.box_layout import Dims, Layout, layout_of
 from rafters.softmax.cuda.launch import merge_bytes
 
-_THREADS = {4: 256, 2: 512, 1: 512}  # by the blocks on an SM
+_THREADS = {4: 256, 2: 512, 1: 1024}  # by the blocks on an SM
 _MAX_ELEMENTS = 2**17  # of a box. Only broadcast inputs get that far.
 _SECTOR_BYTES = 32
+_LINE_WORDS = 16  # partials in a cache line, which should have one writer
 
 
 class Shape(NamedTuple):
@@ -121,7 +122,7 @@ def choose_tile(shape: Shape, gpu: Gpu, tuned: SimpleNamespace) -> Tile:
         if splits(narrow, 2) <= gpu.largest_cluster // 2:
             return Tile(narrow, 2, clustered=True)
     if rows <= 5 * side or 2 * splits(sides, 1) > gpu.sm_count:
-        sides = _sides(shape, 4 * side, _THREADS[1])
+        sides = _sides(shape, 4 * side, _THREADS[2])
     if splits(sides, 4) * prod(sides) <= tuned.box_small_block_words and prod(sides) <= _THREADS[4]:
         return Tile(sides, 4)
     return Tile(sides, 1 if waves < tuned.box_one_block_waves else 2)
@@ -169,13 +170,18 @@ def plan_of(shape: Shape, gpu: Gpu, tuned: SimpleNamespace) -> BoxPlan:
     if clustered := tile.clustered and splits <= gpu.largest_cluster:
         splits = max(splits, min(gpu.largest_cluster, slots // groups, worthwhile))
     elif splits > 1:
-        at_once = ceil_div(groups, ceil_div(groups, slots // splits))
+        # Rows that are read twice in any case go together, which saves waits for other blocks.
+        rereads = width > slots * most
+        together = min(tuned.box_reread_groups, slots) if rereads else slots // splits
+        at_once = ceil_div(groups, ceil_div(groups, together))
         splits = min(slots // at_once, worthwhile)
     boxes = ceil_div(width, splits * most)
     chunk = min(round_up(ceil_div(width, splits * boxes), 16), most)
     splits = ceil_div(width, chunk * boxes)
 
-    in_two_steps = splits * tile.rows > tuned.box_words_per_thread * tile.threads
+    merged_rows = tile.rows
+    if splits * tile.rows > tuned.box_words_per_thread * tile.threads:
+        merged_rows = min(round_up(ceil_div(tile.rows, splits), _LINE_WORDS), tile.rows)
     column, first, _ = shape.strides[0]
     is_interleaved = first == 1 and column == shape.sizes[0]
     side = 1 if column == 1 else tile.sides[0] if is_interleaved else tile.rows
@@ -190,7 +196,7 @@ def plan_of(shape: Shape, gpu: Gpu, tuned: SimpleNamespace) -> BoxPlan:
         boxes,
         chunk,
         clustered and splits > 1,
-        ceil_div(tile.rows, splits) if in_two_steps else tile.rows,
+        merged_rows,
         _layouts(shape, chunk, tile.sides),
         Mapping(side, tile.threads // tile.rows),
         writing,
