@@ -16,7 +16,7 @@ _CAPTURE_MODE_RELAXED, _STREAM_NON_BLOCKING = 2, 1
 
 @dataclass(frozen=True)
 class Table(TensorSpec):
-    """Contiguous float32 entries.
+    """Contiguous entries.
 
     A GPU gets its copy once, and keeps it. That copy belongs to no stream and to none of PyTorch's
     memory pools, so the first call that needs it may be one that a CUDA graph is capturing.
@@ -26,12 +26,13 @@ class Table(TensorSpec):
 
     def on(self, device: torch.device) -> torch.Tensor:
         if (gpu := gpu_of(device)) is None:
-            flat = torch.frombuffer(bytearray(self.entries), dtype=torch.float32)
+            flat = torch.frombuffer(bytearray(self.entries), dtype=self.dtype)
             return flat.view(self.shape).to(device)
         with torch.cuda.device(device):
             address = _upload(self.entries, gpu.index)
-        interface = {"shape": self.shape, "typestr": "<f4", "data": (address, False), "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+        layout = {"shape": (len(self.entries),), "typestr": "|u1", "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__={**layout, "data": (address, False)})
+        return torch.as_tensor(memory, device=device).view(self.dtype).view(self.shape)
 
 
 @functools.cache

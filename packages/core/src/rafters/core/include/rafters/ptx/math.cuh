@@ -21,6 +21,12 @@ __device__ inline float sqrt_approx(float x) {
   return x;
 }
 
+// Unlike `fmaxf`, NaN if either is.
+__device__ inline float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // The position of the highest set bit.
 __device__ inline u32 bfind(u32 x) {
   asm("bfind.u32 %0, %1;" : "=r"(x) : "r"(x));

@@ -20,6 +20,12 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives once all of this thread's `cp.async` copies so far have landed.
+  __device__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   // Arrives on the same barrier in block `rank` of the cluster.
   __device__ void arrive_remote(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_shared_rank(this, rank))

@@ -164,7 +164,7 @@ __device__ void cp_async(u32 address, const T* source) {
   }
 }
 
-// A predicated copy of 8 or 16 bytes. It writes zeros unless the source `exists`. With 16, L2
+// A predicated copy of 4, 8 or 16 bytes. It writes zeros unless the source `exists`. With 16, L2
 // fetches the whole line.
 template <int BYTES>
 __device__ void cp_async_if(bool predicate, u32 address, const void* source, bool exists) {

@@ -25,6 +25,11 @@ __device__ void bar_arrive(u32 barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// Lets another warp issue. In a run of independent arithmetic a warp keeps its scheduler, and a
+// neighbour's next `wgmma` waits. PTX has no instruction for this, but ptxas sets the yield flag on
+// `pmevent`, which only bumps a profiler's counter, and moves no instruction across it.
+__device__ inline void yield_warp() { asm volatile("pmevent 0;"); }
+
 // A warpgroup gives up registers, or takes those given up. ptxas honours this only under
 // `__launch_bounds__(threads, 1)`, and with the warpgroups' roles as branches of one if/else.
 template <int REGISTERS>

@@ -73,7 +73,17 @@ __device__ inline void tma_store(const TensorMap& map, int x, int y, int z, u32 
       : "memory");
 }
 
-// Waits until all of this thread's `tma_store` calls but the last PENDING have read their source.
+// The same without a tensor map, for contiguous bytes. Everything is a multiple of 16.
+__device__ inline void bulk_store(void* target, u32 source, u32 bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
+// Waits until all of this thread's stores of either kind but the last PENDING have read their
+// source.
 template <int PENDING>
 __device__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");

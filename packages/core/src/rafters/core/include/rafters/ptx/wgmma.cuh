@@ -14,6 +14,7 @@ constexpr int WGMMA_K_BYTES = 32;
 // BOX_BYTES further on.
 template <bool MN_MAJOR, int BOX_BYTES = 64 * SWIZZLE_BYTES>
 struct SmemDescriptor {
+  static constexpr bool IS_MN_MAJOR = MN_MAJOR;
   u32 address_over_16;
 
   __device__ explicit SmemDescriptor(u32 address) : address_over_16(address % (1 << 18) / 16) {}
@@ -32,6 +33,28 @@ struct SmemDescriptor {
     constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(8 * SWIZZLE_BYTES / 16) << 32;
     constexpr u32 NEXT_BOX = MN_MAJOR ? BOX_BYTES / 16 << 16 : 0;
     return SWIZZLE_128 | EIGHT_ROWS | address_over_16 + NEXT_BOX;
+  }
+};
+
+// The same for a K-major operand that threads wrote, without a swizzle. Each 16 bytes of K are an
+// array of all ROWS rows.
+template <int ROWS>
+struct UnswizzledDescriptor {
+  static constexpr bool IS_MN_MAJOR = false;
+  u32 address_over_16;
+
+  __device__ explicit UnswizzledDescriptor(u32 address)
+      : address_over_16(address % (1 << 18) / 16) {}
+
+  __device__ UnswizzledDescriptor k_step(int index) const {
+    UnswizzledDescriptor moved = *this;
+    moved.address_over_16 += index * ROWS * WGMMA_K_BYTES / 16;
+    return moved;
+  }
+
+  __device__ u64 bits() const {
+    constexpr u64 EIGHT_ROWS = u64(8) << 32;
+    return EIGHT_ROWS | address_over_16 + (ROWS << 16);
   }
 };
 
@@ -103,9 +126,9 @@ __device__ void wgmma(Accumulator<N>& d, SmemDescriptor<A_MN_MAJOR, BOX_A> a,
 
 // The same for a 16-bit `a` in registers, as pairs in an accumulator's order. They must not change
 // until `wgmma_wait`.
-template <class T, int N, bool B_MN_MAJOR, int BOX_B>
-__device__ void wgmma(Accumulator<N>& d, const u32 (&a)[4], SmemDescriptor<B_MN_MAJOR, BOX_B> b,
-                      bool accumulate = true) {
+template <class T, int N, class Descriptor>
+__device__ void wgmma(Accumulator<N>& d, const u32 (&a)[4], Descriptor b, bool accumulate = true) {
+  constexpr bool B_MN_MAJOR = Descriptor::IS_MN_MAJOR;
   static_assert(is_supported_n(N) && sizeof(T) == 2);
   RAFTERS_EACH_N(RAFTERS_FROM_REGISTERS)
 }
