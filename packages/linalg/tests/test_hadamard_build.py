@@ -57,7 +57,7 @@ def compile_all(gpu):
         problem_of(gpu, 9, 1536, F16, 96),
         problem_of(gpu, 9, 80, F32),
     ]
-    problems = to_compile(problems, gpu)
+    problems = [*to_compile(problems, gpu), problem_of(gpu, 9, 84 * 32)]
     for row in TABLE[:-1]:
         served = [problem for problem in problems if not refusal(row, problem)]
         cubins = [launch.cubin() for problem in served for launch in launches(problem, row.name)]
@@ -65,7 +65,9 @@ def compile_all(gpu):
             print(row.name)
 
 
-@pytest.mark.parametrize(("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.cluster"])])
+@pytest.mark.parametrize(
+    ("gpu", "absent"), [("H100", []), rarely("A100", ["cuda.wgmma", "cuda.cluster"])]
+)
 def test_every_kernel_compiles(gpu, absent):
     assert_all_compile(__file__, gpu, TABLE, absent)
 
@@ -76,8 +78,11 @@ def test_every_kernel_compiles(gpu, absent):
         (H100, 1, 8192, "cuda.tile"),
         (H100, 1, 32_768, "cuda.cluster"),
         (H100, 256, 32_768, "cuda.tile"),
+        (H100, 8192, 32_768, "cuda.cluster"),
         (H100, 4096, 2**16, "cuda.cluster"),
         (H100, 512, 2**19, "cuda.passes"),
+        (H100, 512, 11_008, "cuda.wgmma"),
+        (A100, 512, 11_008, "cuda.tile"),
         (A100, 1, 32_768, "cuda.tile"),
         (SMALL_AMPERE, 1, 32_768, "cuda.passes"),
     ],
@@ -137,7 +142,9 @@ def test_any_width_gets_cuda_launches_that_fit_and_cover_each_bit(
         assert launch.shared_bytes < gpu.shared_bytes_per_block
         assert launch.cluster <= gpu.largest_cluster
         chosen = dict(launch.program.settings)
-        if rounds := chosen.get("ROUNDS"):
+        if launch.kernel == "hadamard_wgmma":
+            transformed += range(chosen["BITS"])
+        elif rounds := chosen.get("ROUNDS"):
             assert launch.threads * chosen["BLOCKS_PER_SM"] <= gpu.threads_per_sm
             assert max(rounds) < 2 ** chosen["BITS"]
             assert max(rounds[:-1], default=0) * launch.cluster < 2 ** chosen["BITS"]

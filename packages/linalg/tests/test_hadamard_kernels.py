@@ -90,7 +90,7 @@ def test_other_widths_are_padded_and_cut(backend, dtype, width):
     check_transform(normal(2, width, dtype=dtype), backend, -0.5)
 
 
-REAL_WIDTHS = [1536, 3072, 3584, 5120, 7168, 14_336, 18_432, 28_672]
+REAL_WIDTHS = [1536, 3072, 3584, 5120, 7168, 14_336, 18_432, 28_672, 11_008, 13_696, 14_848]
 # Each count of columns below 16; bases that are not symmetric; ever larger ones.
 OTHER_WIDTHS = [12, 24, 80, 96, 192, 384, 44 * 32, 68 * 8, 2880, 13_824, 18_944, 244 * 4]
 
@@ -117,10 +117,31 @@ def test_many_rows(backend, dtype, rows, width):
     assert_same_bits(check_rotation(x, backend), hadamard_rotate(x, out=x, backend=backend))
 
 
+@each(["cuda.wgmma"])
+@pytest.mark.parametrize(
+    ("order", "columns"), [(84, 32), (172, 64), (116, 128), (224, 128), (428, 32), (448, 64)]
+)
+def test_large_bases_on_wgmma(backend, order, columns):
+    """With more tiles than blocks, in place, and in any layout."""
+    size, dtype = order * columns, BF16 if order % 8 else F16
+    base, signs = random_base(order, torch.int8), random_signs(3 * size)
+    x = normal(401, 3 * size, dtype=dtype)
+    x[5, size] = torch.inf
+    for inverse in (False, True):
+        options = {"block_size": size, "base": base, "signs": signs, "inverse": inverse}
+        found = hadamard_rotate(x, **options, backend=backend)
+        assert found.isfinite().sum() == x.numel() - size
+        assert_same_bits(check_rotation(x[-200:], backend, **options), found[-200:])
+    odd = x[6:9].T.contiguous().T
+    assert_same_bits(hadamard_rotate(odd, **options, out=odd, backend=backend), found[6:9])
+    check_quantization(x[:3], backend, 32, block_size=size, base=base)
+
+
 @pytest.mark.gpu
 @each(["cuda", "triton"])
-def test_a_huge_base_stays_accurate(backend):
-    check_rotation(normal(4, 29_568) + 1, backend)  # order 924
+@pytest.mark.parametrize("width", [29_568, 1044 * 4])  # orders 924 and 1,044
+def test_a_huge_base_stays_accurate(backend, width):
+    check_rotation(normal(4, width) + 1, backend)
 
 
 @pytest.mark.sweep

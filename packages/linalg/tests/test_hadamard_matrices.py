@@ -1,6 +1,7 @@
 """The matrices are Hadamard's, follow their definitions, and never change."""
 
 import hashlib
+import tracemalloc
 
 import pytest
 import scipy.linalg
@@ -31,6 +32,15 @@ FROZEN = {
     344: "14fa999a81e32bda",
     924: "43a042d7e9d59369",
 }
+ARRAYS = {  # Williamson's and Goethals and Seidel's, and their doubles
+    92: "b6d01decfca780e6",
+    116: "5924f37f5afbeb53",
+    172: "989de5975199a6da",
+    184: "2c72af639a3ccad7",
+    232: "e59875414ddf2577",
+    428: "f4060b866d5f16dc",
+    856: "bcb124a0579a7268",
+}
 
 
 def digest(order):
@@ -39,15 +49,17 @@ def digest(order):
 
 
 def test_the_matrices_are_frozen():
-    assert {order: digest(order) for order in FROZEN} == FROZEN
-    everything = "".join(digest(order) for order in range(1001) if is_known(order))
+    assert {order: digest(order) for order in FROZEN | ARRAYS} == FROZEN | ARRAYS
+    everything = "".join(
+        digest(order) for order in range(1001) if is_known(order) and order not in ARRAYS
+    )
     assert hashlib.sha256(everything.encode()).hexdigest()[:16] == "69f75b452379f56f"
 
 
 def test_every_known_order_gives_a_hadamard_matrix():
     unknown = [order for order in range(4, 257, 4) if not is_known(order)]
-    assert unknown == [92, 116, 156, 172, 184, 188, 232, 236]
-    for order in filter(is_known, range(260)):
+    assert unknown == [156, 188, 236]
+    for order in filter(is_known, [*range(260), *ARRAYS]):
         matrix = hadamard_matrix(order)
         assert torch.equal(matrix @ matrix.T, order * torch.eye(order))
         check_hadamard(matrix)
@@ -80,6 +92,16 @@ def test_the_fields_polynomials_are_the_documented_ones(p, k, f):
     assert field._modulus(p, k).tolist() == f
 
 
+@pytest.mark.parametrize("order", [2048, 2004, 2020, 1856])  # Sylvester, Paley I and II, doubling
+def test_a_matrix_takes_little_more_memory_than_itself(order):
+    tracemalloc.start()
+    try:
+        hadamard_matrix(order, dtype=torch.int8)
+        assert order**2 <= tracemalloc.get_traced_memory()[1] < 1.1 * order**2
+    finally:
+        tracemalloc.stop()
+
+
 def test_each_call_gives_a_new_tensor_as_asked():
     hadamard_matrix(12, dtype=torch.int8).zero_()
     assert hadamard_matrix(12, dtype=torch.int8).abs().sum() == 144
@@ -95,7 +117,9 @@ def test_each_call_gives_a_new_tensor_as_asked():
         (lambda: hadamard_matrix(6), ValueError, "order=6 .* 4, 8, 12"),
         (lambda: hadamard_matrix(0), ValueError, "order=0"),
         (lambda: hadamard_matrix(-4), ValueError, "order=-4"),
-        (lambda: hadamard_matrix(172), ValueError, "order=172 .* 168, 176"),
+        (lambda: hadamard_matrix(156), ValueError, "order=156 .* 152, 160"),
+        (lambda: hadamard_matrix(2**20), ValueError, "order=1048576 is too large.* 65536"),
+        (lambda: hadamard_matrix(2**89), ValueError, "is too large"),
         (lambda: hadamard_matrix(4.0), TypeError, "order must be an int"),
         (lambda: hadamard_matrix(4, dtype=torch.uint8), TypeError, "dtype must be"),
         (lambda: check_hadamard(hadamard_matrix(4) / 2), ValueError, r"base\[0, 0\] is 0.5"),

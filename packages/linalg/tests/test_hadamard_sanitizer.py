@@ -36,6 +36,12 @@ def persistent(backend):
     hadamard_rotate(normal(8 * blocks + 1, 100 * 256, dtype=BF16), backend=backend)
 
 
+def large_bases(backend):
+    """Blocks take several tiles, and the last is partial."""
+    for rows, width in ((531, 428 * 32), (3, 172 * 64), (3, 116 * 128)):
+        hadamard_rotate(normal(rows, width, dtype=BF16), signs=random_signs(width), backend=backend)
+
+
 def prefetching(backend):
     hadamard_transform(normal(2**14 + 2**10 + 3, 128, dtype=BF16), backend=backend)
 
@@ -56,6 +62,7 @@ def wide(backend):
         rarely("persistent", "cuda.tile"),
         rarely("prefetching", "cuda.tile"),
         ("wide", "cuda.cluster"),
+        ("large_bases", "cuda.wgmma"),
         ("wide", "cuda.passes"),
         rarely("tiles", "triton.tile"),
         rarely("wide", "triton.passes"),
@@ -64,6 +71,8 @@ def wide(backend):
 def test_sanitizer_is_clean(tool, calls, backend):
     if backend == "cuda.cluster" and not has(Feature.CLUSTERS):
         pytest.skip("needs thread block clusters")
+    if backend == "cuda.wgmma" and not has(Feature.WGMMA):
+        pytest.skip("needs wgmma")
     assert "launched" in run_sanitized(tool, __file__, calls, backend)
 
 

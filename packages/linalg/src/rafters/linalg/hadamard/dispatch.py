@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from rafters.core.backend import TORCH, Backend, imported_on_use, kernel_row
-from rafters.linalg.hadamard.cuda import launch
+from rafters.linalg.hadamard.cuda import launch, wgmma
 from rafters.linalg.hadamard.problem import Problem
 
 
@@ -32,6 +32,7 @@ def _cuda(
 _triton = partial(imported_on_use, "rafters.linalg.hadamard.triton.launch")
 
 TABLE = (
+    kernel_row("cuda.wgmma", wgmma.launches, _extreme_scale, wgmma.refusal),
     _cuda(
         "cuda.cluster",
         launch.in_clusters,

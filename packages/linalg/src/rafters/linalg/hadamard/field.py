@@ -22,7 +22,7 @@ def prime_power(q: int) -> tuple[int, int] | None:
     return (p, k) if p**k == q else None
 
 
-def jacobsthal(p: int, k: int) -> NDArray[np.int8]:
+def fill_jacobsthal(p: int, k: int, matrix: NDArray[np.int8]) -> None:
     """Entry (i, j) is 1 if element i less element j is a square, -1 if not, and 0 if i = j."""
     elements = _digits(p, k)
     squares = np.zeros((p**k, 2 * k - 1), np.int64)
@@ -32,7 +32,8 @@ def jacobsthal(p: int, k: int) -> NDArray[np.int8]:
     character = np.full(p**k, -1, np.int8)
     character[_remainders(squares, _modulus(p, k), p) @ places] = 1
     character[0] = 0
-    return np.stack([character[(element - elements) % p @ places] for element in elements])
+    for row, element in zip(matrix, elements, strict=True):
+        row[:] = character[(element - elements) % p @ places]
 
 
 def _digits(p: int, k: int) -> _Digits:

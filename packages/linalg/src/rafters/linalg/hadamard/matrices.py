@@ -6,16 +6,18 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rafters.core.checks import FLOAT_DTYPES, check_dtype, check_tensor, checked_int
 from rafters.core.integers import is_power_of_two, largest_power_of_two_in
 from rafters.core.table import Table
-from rafters.linalg.hadamard.field import jacobsthal, prime_power
+from rafters.linalg.hadamard import arrays
+from rafters.linalg.hadamard.arrays import Matrix
+from rafters.linalg.hadamard.field import fill_jacobsthal, prime_power
 
 SIGNED_DTYPES = (*FLOAT_DTYPES, torch.int8, torch.int16, torch.int32, torch.int64)
 
-_Matrix = NDArray[np.int8]
+LARGEST_ORDER = 65_536
+_LARGEST_FLOAT_BASE = 1024  # kernels read floats fastest, but they take four times the memory
 
 
 def hadamard_matrix(
@@ -23,16 +25,19 @@ def hadamard_matrix(
 ) -> torch.Tensor:
     """A matrix of +1 and -1 whose rows are orthogonal. It is the same in every release.
 
-    The construction is the first that applies: Sylvester's, Paley's second, Paley's first, or
-    doubling the matrix of half the order. docs/hadamard.md defines each.
+    The construction is the first that applies: Sylvester's, Paley's second, Paley's first,
+    doubling the matrix of half the order, Williamson's, or Goethals and Seidel's.
+    docs/hadamard.md defines each.
 
     Args:
-        order: its rows and columns. ValueError if no construction applies.
+        order: its rows and columns, up to 65,536. ValueError if no construction applies.
         dtype: a float or a signed integer type.
         device: by default, PyTorch's default device.
     """
     order = checked_int("order", order)
     check_dtype("dtype", dtype, SIGNED_DTYPES)
+    if order > LARGEST_ORDER:
+        raise ValueError(f"order={order} is too large; use one of up to {LARGEST_ORDER}")
     return torch.as_tensor(_matrix(order), device=device).to(dtype)
 
 
@@ -69,55 +74,63 @@ def default_order(size: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def default_base(order: int) -> Table:
-    entries = _matrix(order).astype(np.float32).tobytes()
-    return Table("default base", torch.float32, (order, order), (order, 1), entries=entries)
+    matrix = torch.from_numpy(_matrix(order))
+    matrix = matrix.float() if order <= _LARGEST_FLOAT_BASE else matrix
+    entries = matrix.numpy().tobytes()
+    return Table("default base", matrix.dtype, (order, order), (order, 1), entries=entries)
 
 
-def _matrix(order: int) -> _Matrix:
-    if (build := _construction(order)) is None:
-        near = range(max(order // 4 * 4 - 16, 4), max(order, 0) + 20, 4)
+def _matrix(order: int) -> Matrix:
+    if (fill := _construction(order)) is None:
+        near = range(max(order // 4 * 4 - 16, 4), min(max(order, 0) + 20, LARGEST_ORDER + 1), 4)
         raise ValueError(
             f"order={order} has no known Hadamard matrix; "
             f"orders near it that do: {', '.join(str(n) for n in near if is_known(n))}"
         )
-    return build()
+    matrix = np.empty((order, order), np.int8)
+    fill(matrix)
+    return matrix
 
 
-def _construction(order: int) -> Callable[[], _Matrix] | None:
-    if is_power_of_two(order):
-        return partial(_sylvester, order)
-    if order <= 0 or order % 4:
+def _construction(order: int) -> Callable[[Matrix], None] | None:
+    """It fills a matrix in place, as the largest take gigabytes."""
+    if order == 1:
+        return lambda matrix: matrix.fill(1)
+    if order <= 0 or (order % 4 and order != 2):
         return None
-    if order % 8 == 4 and (field := prime_power(order // 2 - 1)):
-        return partial(_second_paley, *field)
-    if field := prime_power(order - 1):
-        return partial(_first_paley, *field)
+    if not is_power_of_two(order):
+        if order % 8 == 4 and (field := prime_power(order // 2 - 1)):
+            return partial(_second_paley, *field)
+        if field := prime_power(order - 1):
+            return partial(_first_paley, *field)
     if half := _construction(order // 2):
-        return lambda: _doubled(half())
+        return partial(_doubled, half)
+    if order in arrays.WILLIAMSON:
+        return lambda matrix: np.copyto(matrix, arrays.williamson(order))
+    if order in arrays.TURYN:
+        return lambda matrix: np.copyto(matrix, arrays.goethals_seidel(order))
     return None
 
 
-def _doubled(matrix: _Matrix) -> _Matrix:
-    return np.block([[matrix, matrix], [matrix, -matrix]])
+def _doubled(fill_half: Callable[[Matrix], None], matrix: Matrix) -> None:
+    half = len(matrix) // 2
+    fill_half(matrix[:half, :half])
+    for upper, lower in zip(matrix[:half], matrix[half:], strict=True):
+        upper[half:] = lower[:half] = upper[:half]
+        lower[half:] = -upper[:half]
 
 
-def _sylvester(order: int) -> _Matrix:
-    return _doubled(_sylvester(order // 2)) if order > 1 else np.ones((1, 1), np.int8)
-
-
-def _conference(p: int, k: int, first_column: int) -> _Matrix:
-    matrix = np.pad(jacobsthal(p, k), ((1, 0), (1, 0)))
-    matrix[0, 1:], matrix[1:, 0] = 1, first_column
-    return matrix
-
-
-def _first_paley(p: int, k: int) -> _Matrix:
-    matrix = _conference(p, k, -1)
+def _first_paley(p: int, k: int, matrix: Matrix) -> None:
+    fill_jacobsthal(p, k, matrix[1:, 1:])
+    matrix[0], matrix[:, 0] = 1, -1
     np.fill_diagonal(matrix, 1)
-    return matrix
 
 
-def _second_paley(p: int, k: int) -> _Matrix:
-    off_diagonal = np.kron(_conference(p, k, 1), _sylvester(2))
-    diagonal = np.kron(np.eye(p**k + 1, dtype=np.int8), np.array([[1, -1], [-1, -1]], np.int8))
-    return (off_diagonal + diagonal).astype(np.int8)
+def _second_paley(p: int, k: int, matrix: Matrix) -> None:
+    fill_jacobsthal(p, k, matrix[2::2, 2::2])
+    matrix[0, ::2] = matrix[::2, 0] = 1
+    for i in range(0, len(matrix), 2):
+        upper, lower = matrix[i : i + 2]
+        upper[1::2] = lower[::2] = upper[::2]
+        lower[1::2] = -upper[::2]
+        matrix[i : i + 2, i : i + 2] = [[1, -1], [-1, -1]]

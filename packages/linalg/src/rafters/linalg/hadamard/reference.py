@@ -71,7 +71,8 @@ def _default_base(order: int, device: torch.device) -> Tensor:
 
 @constant_when_traced
 def _entries(order: int) -> tuple[float, ...]:
-    return tuple(memoryview(default_base(order).entries).cast("f"))
+    base = default_base(order)
+    return tuple(memoryview(base.entries).cast("f" if base.dtype.is_floating_point else "b"))
 
 
 def _product(matrix: Tensor, columns: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from rafters.linalg.hadamard.matrices import default_order, is_known
 
 LEAST_AMAX = 1e-4
 CODE_LIMITS = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+_LARGEST_BASE = 32_768
+_LARGEST_CHEAP_BASE = 192  # every GPU multiplies by it on the tensor cores
 _ORDINARY_SCALES = (2.0**-80, 2.0**80)
 
 
@@ -89,6 +91,8 @@ def rotation(width: int, block_size: int | None, base: Tensor | None, inverse: b
     subject = f"x has width {size}" if block_size is None else f"block_size={size}"
     if base is not None:
         order = int(base.shape[0])
+        if order > _LARGEST_BASE:
+            raise ValueError(f"base has order {order}; use one of up to {_LARGEST_BASE}")
         if order > 2 and order % 4:
             raise ValueError(f"base has order {order}; a Hadamard matrix has 1, 2 or 4 * k rows")
         if size % order or not is_power_of_two(size // order):
@@ -99,19 +103,22 @@ def rotation(width: int, block_size: int | None, base: Tensor | None, inverse: b
                 f"two; use a block_size that is{or_else}"
             )
         return Transform(size, size**-0.5, order, inverse)
-    if not _has_matrix(size):
-        raise ValueError(
-            f"{subject}, for which no Hadamard matrix is known; pass a base of your own, or one "
-            f"of these as block_size: {', '.join(map(str, _block_sizes(int(width))))}"
-        )
     order = default_order(size)
+    if not _has_matrix(size, _LARGEST_BASE):
+        fault = "for which no Hadamard matrix is known; pass a base of your own, or"
+        if order > _LARGEST_BASE and size % order == 0:
+            fault = f"which needs a base of order {order}, over the limit of {_LARGEST_BASE}; pass"
+        sizes = ", ".join(map(str, _cheap_block_sizes(int(width))))
+        raise ValueError(f"{subject}, {fault} one of these as block_size: {sizes}")
     return Transform(size, size**-0.5, order if order > 1 else None, inverse)
 
 
-def _has_matrix(size: int) -> bool:
-    return size % default_order(size) == 0 and is_known(default_order(size))
+def _has_matrix(size: int, largest_base: int) -> bool:
+    order = default_order(size)
+    return order <= largest_base and size % order == 0 and is_known(order)
 
 
-def _block_sizes(width: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(width) + 1) if width % d == 0] or [1]
-    return sorted(filter(_has_matrix, {*small, *(width // d or 1 for d in small)}))
+def _cheap_block_sizes(width: int) -> list[int]:
+    odd_parts = range(1, _LARGEST_CHEAP_BASE // 4 + 1, 2)
+    sizes = {odd << bits for odd in odd_parts for bits in range(width.bit_length())}
+    return sorted(n for n in sizes if width % n == 0 and _has_matrix(n, _LARGEST_CHEAP_BASE)) or [1]

@@ -134,6 +134,9 @@ SERIES = (
             _rotation(96),
             _rotation(13_824),  # order 108
             _rotation(18_944),  # order 148
+            _rotation(11_008),  # order 172
+            _rotation(14_848),  # order 116
+            _rotation(13_696),  # order 428
         ),
     ),
     Series(

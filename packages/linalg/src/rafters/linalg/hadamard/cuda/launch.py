@@ -15,6 +15,7 @@ from rafters.linalg.hadamard.problem import Problem
 _Scheduled = list[tuple[Pass, Schedule | None]]
 
 _LEAST_PART = 2048  # of a segment, for one block of a cluster
+_MANY_WAVES = 8
 
 
 def in_tiles(problem: Problem) -> _Scheduled:
@@ -50,6 +51,11 @@ def cluster_is_preferred(problem: Problem) -> bool:
         return size <= usual * gpu(problem).largest_cluster or _spread(problem) > 1
     if problem.quantizer or size < usual:
         return False
+    # Such a row fills an SM, whose clock then bounds a tile. On an H200 a tile is still faster.
+    is_plain = problem.x.dtype.itemsize == 2 and "signs" not in problem.tensors
+    is_many = passes.single_pass(problem).segment_count >= _MANY_WAVES * gpu(problem).sm_count
+    if size > usual and is_plain and is_many:
+        return True
     return _spread(problem) >= (8 if size == usual else 2)
 
 
