@@ -13,12 +13,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 from harness import DEVICE, few_or_all, run_python
 from operators import CASES, MERGE, weights_for
 from rafters.attention import NeighborhoodAttention2D
-from rafters.linalg import hadamard_rotate, matmul
+from rafters.linalg import hadamard_rotate, matmul, replace_linears
 from rafters.selection import topk
 from rafters.softmax import log_softmax
 
@@ -90,6 +91,16 @@ def check_tensor_parallel_products(mesh):
     for letter, placement in {"b": Shard(0), "c": Shard(2), "n": Partial()}.items():
         assert compare(layer, mesh, letter)[0].placements == (placement,)
     assert compare(replace(layer, tensors={"a": "n", "b": "n"}), mesh, "n")[0].ndim == 0
+
+
+def check_a_bias_is_added_once(mesh):
+    layer = replace(BY_NAME["linear"], tensors={"x": "b r n", "weight": "c n", "bias": "c"})
+    for letter in "bcn":
+        compare(layer, mesh, letter, stays=letter != "n", c=6)
+    plain = torch.nn.Linear(8, 6)
+    ours, x = parallelize_module(copy.deepcopy(plain), mesh, RowwiseParallel()), torch.randn(3, 8)
+    assert replace_linears(ours) == 1
+    assert_close(ours(x.chunk(2, -1)[mesh.get_rank()]), plain(x))
 
 
 def check_a_mesh_with_two_axes(_):
@@ -166,6 +177,7 @@ ON_THE_CPU = [
     check_other_axes_are_gathered,
     check_shared_key_heads,
     check_tensor_parallel_products,
+    check_a_bias_is_added_once,
     check_a_mesh_with_two_axes,
     check_out,
     check_compiled,

@@ -54,4 +54,6 @@ def test_pip_installs_from_git(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda file: file.stem)
 def test_an_example_on_the_kernels(example):
+    if "from transformers" in example.read_text():
+        pytest.importorskip("transformers")
     assert_example_works(example)

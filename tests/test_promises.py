@@ -17,9 +17,10 @@ from rafters.core import backends
 from rafters.core.operator import _operators
 
 ON_GPU = DEVICE == "cuda"
+PRODUCTS, ONLY_FLOAT32 = (linalg.matmul, linalg.linear), (".double", ".bf16x6")
 # Each is registered by the same code as another case: another rank, or the softmax.
 TRACED_LIKE_ANOTHER = {
-    *("log_softmax", "na1d", "na3d", "natten2d"),
+    *("log_softmax", "na1d", "na3d", "natten2d", "hadamard_rotate with a large base"),
     *(f"na{rank}d_{step}" for rank in (1, 3) for step in ("qk", "av")),
 }
 
@@ -44,7 +45,7 @@ WITH_OUT = [case for case in CASES if "out" in case.function.__kwdefaults__]
 
 
 def make(case, backend, **sizes):
-    return case.make(torch.float32 if backend.endswith(".double") else torch.float16, **sizes)
+    return case.make(torch.float32 if backend.endswith(ONLY_FLOAT32) else torch.float16, **sizes)
 
 
 def cast(tensors, dtype):
@@ -66,7 +67,7 @@ def assert_right(case, tensors, found):
     for i, (ours, oracle, theirs) in enumerate(zip(found, exact, plain, strict=True)):
         if not ours.is_floating_point():
             assert torch.equal(ours, oracle)
-        elif case.function is linalg.matmul:
+        elif case.function in PRODUCTS:
             bound = matmul_tolerance(relative_error(theirs, oracle), ours.dtype, "fp32")
             assert relative_error(ours, oracle) <= bound
         else:
@@ -127,7 +128,7 @@ def _stepped_and_expanded(x):
 )
 def test_any_strides_and_odd_widths(case, backend, layout):
     tensors = {name: layout(x) for name, x in make(case, backend, n=case.lengths[1]).items()}
-    if backend == "cuda.wgmma" and case.function is not linalg.matmul:
+    if backend == "cuda.wgmma" and "attention" in case.function.__module__:
         with pytest.raises(ValueError, match="need rows that are dense"):
             case(tensors, backend)
         tensors = {name: _with_dense_rows(x) for name, x in tensors.items()}
@@ -219,7 +220,7 @@ def test_out(case, backend):
 def test_autocast_and_inference_mode(case, backend):
     tensors = case.make(torch.float32) if case.autocast == "down" else make(case, backend)
     casts = {name: x for name, x in cast(tensors, torch.float16).items() if name != "rpb"}
-    if case.autocast == "down" and backend.endswith(".double"):
+    if case.autocast == "down" and backend.endswith(ONLY_FLOAT32):
         with torch.autocast(DEVICE), pytest.raises(ValueError, match="it takes float32"):
             case(tensors, backend)
         return

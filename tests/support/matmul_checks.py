@@ -16,7 +16,7 @@ MODES = {
     "bfloat16": (torch.bfloat16, "fp32"),
 }
 SPLITTING = ("cuda.wgmma", "triton.mma")
-KERNELS = (*SPLITTING, "cuda.double", "cuda.tiled", "triton.double")
+KERNELS = (*SPLITTING, "cuda.bf16x6", "cuda.double", "cuda.tiled", "triton.double")
 LEAST_SPLIT_DEPTH = 256
 OUTLIER_GROUPS = 32
 """A result with fewer rows and columns is all outliers, and shows nothing of the split product."""

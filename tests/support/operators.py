@@ -90,7 +90,7 @@ _ROWS, _WIDTHS, _BLOCKS = {"x": "b r n"}, (200, 131), (4096, 8192)
 _GRIDS = {1: "n", 2: "n 5", 3: "n 3 4"}
 _LENGTHS = {1: (20, 13), 2: (6, 7), 3: (4, 5)}
 _WINDOW, _BAD_WINDOW = {"kernel_size": 3}, {"kernel_size": 99, "dilation": 0, "is_causal": "yes"}
-_BAD_ROTATION = {"block_size": 3}
+_BAD_ROTATION, _NO_BASE = {"block_size": 3}, {"refused_by": ("cuda.wgmma",)}
 
 
 def _fused(rank):
@@ -133,10 +133,15 @@ CASES = [
     ),
     Case(linalg.matmul, {"a": "b r n", "b": "b n 72"}, (136, 131), {}, {"precision": "tf16"},
          "down", sizes={"r": 40}),
-    Case(linalg.hadamard_transform, _ROWS, (4096, 8191), {"scale": 0.01}, {"scale": torch.inf}),
-    Case(linalg.hadamard_rotate, _ROWS | {"signs": "n"}, _BLOCKS, {}, _BAD_ROTATION),
+    Case(linalg.linear, {"x": "b r n", "weight": "72 n", "bias": "72"}, (136, 131), {},
+         {"precision": "tf16", "out_dtype": torch.int8}, "down", sizes={"r": 40}),
+    Case(linalg.hadamard_transform, _ROWS, (4096, 8191), {"scale": 0.01}, {"scale": torch.inf},
+         **_NO_BASE),
+    Case(linalg.hadamard_rotate, _ROWS | {"signs": "n"}, _BLOCKS, {}, _BAD_ROTATION, **_NO_BASE),
+    Case(linalg.hadamard_rotate, _ROWS | {"signs": "n"}, (92 * 32, 92 * 64), {}, _BAD_ROTATION,
+         label=" with a large base", refused_by=("cuda.cluster",)),
     Case(linalg.hadamard_quantize, _ROWS | {"signs": "n"}, _BLOCKS, {"dtype": torch.int8},
-         _BAD_ROTATION | {"group_size": 7}, differentiable=False),
+         _BAD_ROTATION | {"group_size": 7}, differentiable=False, **_NO_BASE),
     *map(_fused, _GRIDS),
     Case(compat.natten2d, dict.fromkeys("qkv", "b h n 5 64"), _LENGTHS[2], _WINDOW,
          {"kernel_size": 99}, "down", operator="na2d"),

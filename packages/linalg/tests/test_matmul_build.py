@@ -29,7 +29,7 @@ from rafters.linalg.matmul.cuda.tiling import tile_for
 from rafters.linalg.matmul.dispatch import TABLE
 from rafters.linalg.matmul.problem import describe
 
-HOPPER_ONLY = ["cuda.wgmma", "cuda.double"]
+HOPPER_ONLY = ["cuda.wgmma", "cuda.bf16x6", "cuda.double"]
 
 
 def problem_of(gpu, rows, columns, k, mode="float32", transposed="", batch=()):
@@ -95,9 +95,11 @@ def test_usual_sizes_neither_spill_nor_wait_for_each_step(side, mode):
     [
         (H100, (32, 32, 32), "float32", "cuda.double", "cuda.double"),
         (H100, (1024, 1024, 1024), "float32", "cuda.wgmma", "cuda.wgmma"),
-        (H100, (4096, 4096, 16), "float32", "torch", "cuda.double"),
+        (H100, (8192, 8192, 128), "float32", "cuda.bf16x6", "cuda.bf16x6"),
+        (H100, (109_454, 104, 2240), "float32", "cuda.bf16x6", "cuda.bf16x6"),
+        (H100, (89_200, 8, 4840), "float32", "torch", "cuda.bf16x6"),
         (H100, (360, 888, 32), "float32", "torch", "cuda.double"),
-        (H100, (32, 32, 65_536), "float32", "torch", "cuda.wgmma"),
+        (H100, (256, 256, 200_000), "float32", "cuda.bf16x6", "cuda.bf16x6"),
         (H100, (4096, 4096, 4096), "bfloat16", "torch", "torch"),
         (H100, (2048, 50_257, 768), "bfloat16", "cuda.wgmma", "cuda.wgmma"),
         (A100, (4096, 4096, 4096), "float32", "torch", "triton.mma"),
@@ -136,8 +138,10 @@ def test_any_product_gets_launches_that_fit(gpu, shape, mode, transposed, batch)
         assert launch.shared_bytes <= gpu.shared_bytes_per_block
         assert launch.blocks % launch.cluster == 0
         chosen = dict(launch.program.settings)
-        if "STAGES" in chosen:
-            assert launch.blocks <= gpu.sm_count
+        assert "STAGES" not in chosen or launch.blocks <= gpu.sm_count
+        if "RAW_STAGES" in chosen:
+            assert chosen["RAW_STAGES"] > chosen["STAGES"] >= 2
+        elif "STAGES" in chosen:
             assert chosen["STAGES"] >= 4
             assert chosen["TILE_N"] // launch.cluster >= 64
 

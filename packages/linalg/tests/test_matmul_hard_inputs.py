@@ -92,6 +92,18 @@ class TestHalvesOnTheCpu:
         with switches():
             assert matmul(a, b).tolist() == [[INF, *[64 * small] * 63]] * 64
 
+    def test_an_expanded_operand_is_not_copied_for_each_batch(self, dtype, switches):
+        a, b = (
+            torch.randn(1, 256, 64).to(dtype).expand(64, -1, -1),
+            torch.randn(64, 64, 1).to(dtype),
+        )
+        with switches(), torch.profiler.profile(profile_memory=True) as profile:
+            result = matmul(a, b)
+        assert 0 < max(event.cpu_memory_usage for event in profile.events()) < a.numel() / 2
+        assert_near(result, a, b)
+        slopes = torch.func.grad(lambda x: matmul(x, b).sum())(a)
+        assert_same_bits(slopes, b.mT.expand_as(a))
+
 
 @each(["cuda.wgmma", "triton.mma"])
 def test_tf32_keeps_every_nan(backend):
@@ -131,7 +143,9 @@ def test_an_outlier_that_meets_zeros(backend):
 
 
 @each_kernel
-@pytest.mark.parametrize(("of_a", "of_b"), [(-135, 100), (120, -120), (60, 58), (-50, -50)])
+@pytest.mark.parametrize(
+    ("of_a", "of_b"), [(-135, 100), (120, -120), (60, 58), (-50, -50), (-57, -57)]
+)
 def test_the_ends_of_the_range(backend, of_a, of_b):
     a, b = operands(SIDE, 40, 288)
     check((a.double() * 2.0**of_a).float(), b * 2.0**of_b, backend)

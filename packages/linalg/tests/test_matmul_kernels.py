@@ -24,6 +24,7 @@ from matmul_checks import (
     each_kernel_and_mode,
     operands,
 )
+from rafters.bench.accuracy import relative_error
 from rafters.core.tuning import tuning
 from rafters.linalg import matmul
 from rafters.linalg.matmul.cuda import double, tiling, wgmma
@@ -174,6 +175,16 @@ def test_every_tile(backend, mode, shape, monkeypatch):
         assert_near(run_launches(problem, wgmma.launches(problem), a, b), a, b, precision)
 
 
+@each(["cuda.wgmma"])
+@pytest.mark.parametrize("data", ["normal", "scaled", "wide log-normal"])
+@pytest.mark.parametrize("shape", [(768, 768, 8192), (300, 203, 20_001)], ids=str)
+def test_a_long_sum_in_splits(backend, data, shape):
+    a, b = operands(*shape, data=data)
+    a, b[-1, 3] = a.T.contiguous().T, torch.inf
+    assert tiling.splits_for(describe(a, b, None, "fp32")) > 1
+    assert relative_error(check(a, b, backend), a.double() @ b.double()) < 3e-7
+
+
 @pytest.mark.sweep
 @each(["cuda.double"])
 @pytest.mark.parametrize("layout", ["padded", "transposed", "misaligned", "stepped"])
@@ -228,6 +239,7 @@ def test_scratch_is_at_most_the_operands(backend, mode, b_shape):
     """A broadcast operand is not copied for each matrix."""
     if backend == "torch":
         pytest.skip("its memory is PyTorch's")
+    allowance = (32 << 20) * (backend == "cuda.bf16x6")  # for splits of K
     a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in ((4, 1, 900, 1001), b_shape))
     result, peak = peak_of(lambda: matmul(a, b, precision=MODES[mode][1], backend=backend))
-    assert peak - result.nbytes <= 1.03 * (a.nbytes + b.nbytes)
+    assert peak - result.nbytes <= 1.03 * max(a.nbytes + b.nbytes, allowance)

@@ -8,7 +8,7 @@ from rafters.core.device import GPUS
 from rafters.core.tuning import tuning
 
 SIDE = 300 if DEVICE == "cuda" else 70
-each_splitting = each(SPLITTING)
+each_splitting, each_repairing = each(SPLITTING), each([*SPLITTING, "cuda.bf16x6"])
 
 
 def rounded_once(a, b, backend):
@@ -35,7 +35,7 @@ HARMLESS = {
 
 
 @pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
-@each_splitting
+@each_repairing
 @pytest.mark.parametrize("data", HARMLESS)
 def test_usual_data_is_not_summed_twice(backend, data):
     same = rounded_once(*HARMLESS[data](*operands(128, 128, 1024)), backend)
@@ -43,7 +43,7 @@ def test_usual_data_is_not_summed_twice(backend, data):
 
 
 @pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
-@each([*SPLITTING, "cuda.tiled"])
+@each([*SPLITTING, "cuda.bf16x6", "cuda.tiled"])
 @pytest.mark.parametrize("size", [2.0**-60, 1, 2.0**50])
 def test_outliers_are_rounded_once(backend, size):
     """Its sum nearly cancels, so that its error would be large against the whole result."""
@@ -56,18 +56,18 @@ def test_outliers_are_rounded_once(backend, size):
         assert_left_alone(same[row])
 
 
-@each_splitting
+@each_repairing
 def test_a_batch_has_one_outlier_threshold_from_real_elements(backend):
     """The largest rows and the largest columns are in different matrices, and meet nowhere."""
     a, b = normal(3, 40, 256), normal(3, 256, 40)
     a[0], b[1] = a[0] * 100, b[1] * 100
-    a[2, 3:7], b[2, :, 30:34] = a[2, 3:7] * 20, b[2, :, 30:34] * 20
+    a[2, 3:7], b[2, :, 30:34] = a[2, 3:7] * 40, b[2, :, 30:34] * 40
     same = rounded_once(a, b, backend)
     assert same[2, 3:7, 30:34].all()
     assert_left_alone(same[:2])
 
 
-@each_splitting
+@each_repairing
 def test_a_small_result_is_all_outliers(backend):
     assert rounded_once(*operands(5, 7, 256), backend).all()
 
@@ -90,8 +90,9 @@ def test_a_term_that_dwarfs_others_of_one_sign(backend, sign, count):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1000, 900), (2040, 2001)], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_few_elements_in_every_tile(backend, shape, transposed):
+def test_a_few_elements_in_every_tile(backend, shape, transposed, monkeypatch):
     """So many that whole panels are summed, narrow ones and wide ones. The rest keep their bits."""
+    monkeypatch.setattr(tuning(current_gpu(), "matmul"), "takeover_fmas", 2**63)
     a, b = operands(*shape, 520)
     if transposed:
         a, b = a.T.contiguous().T, b.T.contiguous().T

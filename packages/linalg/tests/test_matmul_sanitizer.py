@@ -7,7 +7,7 @@ import torch
 
 from harness import each_tool, few_or_all, on_backend, run_sanitized
 from matmul_checks import MODES, operands
-from rafters.linalg import matmul
+from rafters.linalg import linear, matmul
 
 
 def ragged(backend, mode):
@@ -33,6 +33,20 @@ def panels(backend, mode):
         matmul(a, b, backend=backend)
 
 
+def splits(backend, mode):
+    """Split, swapped and with a bias. Then short sums, in more tiles than blocks."""
+    a, b = operands(35, 259, 3301, mode, "scaled")
+    linear(a, b.T, b[0], backend=backend)
+    for columns in (1100, 1101):
+        matmul(*operands(2100, columns, 40, mode), backend=backend)
+
+
+def heavy(backend, mode):
+    """bf16x6 takes over, with K whole and in splits."""
+    for shape in ((700, 701, 600), (250, 201, 9001)):
+        matmul(*operands(*shape, mode, "wide log-normal"), backend=backend)
+
+
 def deep(backend, mode):
     matmul(*operands(9, 8, 33_000, mode), backend=backend)
 
@@ -40,6 +54,9 @@ def deep(backend, mode):
 _SMALL = [
     on_backend("cuda.wgmma", "ragged", "float32"),
     on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
+    on_backend("cuda.wgmma", "heavy", "float32"),
+    on_backend("cuda.bf16x6", "ragged", "float32"),
+    on_backend("cuda.bf16x6", "splits", "float32"),
     on_backend("cuda.double", "ragged", "float32"),
     on_backend("cuda.tiled", "ragged", "float32"),
 ]

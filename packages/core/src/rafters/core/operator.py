@@ -214,7 +214,7 @@ class Operator(Generic[P]):
 
     def _dispatch(self, tensors: Tensors, options: Options, backend: str) -> Any:
         options = self._checked(tensors, options, backend)
-        if self._axes is not None and any(map(_is_distributed, tensors)):
+        if self._axes is not None and any(map(is_distributed, tensors)):
             from rafters.core.distributed import call_sharded
 
             return call_sharded(
@@ -266,7 +266,7 @@ def is_eager(a: Any, b: Any) -> bool:
     return not (is_compiling() or is_intercepted()) and _is_plain(a) and _is_plain(b)
 
 
-def _is_distributed(x: torch.Tensor | None) -> bool:
+def is_distributed(x: torch.Tensor | None) -> bool:
     """Whether it is a DTensor, told without the import."""
     return hasattr(x, "device_mesh")
 
@@ -302,6 +302,8 @@ def backends(operator: str) -> tuple[str, ...]:
             if package.ispkg and package.name != "bench":
                 importlib.import_module(f"rafters.{package.name}")
     if operator not in _operators:
-        public = sorted(name for name in _operators if not name.endswith(("_backward", "_out")))
+        public = sorted(
+            name for name in _operators if not name.endswith(("_backward", "_out", "_dtype"))
+        )
         raise ValueError(f"operator={operator!r} is unknown; use one of {', '.join(public)}")
     return tuple(row.name for row in _operators[operator].table)

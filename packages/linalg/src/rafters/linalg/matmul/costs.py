@@ -8,7 +8,7 @@ from rafters.core.device import Feature
 from rafters.core.symbolic import lift
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import cublas, summation
-from rafters.linalg.matmul.cuda import double, tiling
+from rafters.linalg.matmul.cuda import bf16x6_plan, double, tiling, wgmma
 from rafters.linalg.matmul.cuda.tma import readable, writable
 from rafters.linalg.matmul.problem import Problem
 
@@ -26,12 +26,18 @@ def cublas_is_preferred(problem: Problem) -> bool:
         return True
     if problem.is_float32 and problem.torch_rounds:
         return False
-    ours = lift(min, _wgmma(problem), _double(problem)) if problem.gpu.has(Feature.WGMMA) else inf
+    if not problem.gpu.has(Feature.WGMMA):
+        return True
+    ours = lift(min, _wgmma(problem), _bf16x6(problem), _double(problem))
     return bool(ours > tuning(problem.gpu, "matmul").margin * _cublas(problem))
 
 
 def wgmma_is_preferred(problem: Problem) -> bool:
-    return _wgmma(problem) < _double(problem)
+    return bool(_wgmma(problem) < lift(min, _bf16x6(problem), _double(problem)))
+
+
+def bf16x6_is_preferred(problem: Problem) -> bool:
+    return _bf16x6(problem) < _double(problem)
 
 
 def _cublas(problem: Problem) -> float:
@@ -39,7 +45,8 @@ def _cublas(problem: Problem) -> float:
     tuned, matrices = tuning(problem.gpu, "matmul"), problem.matrices.values()
     is_aligned = all(x.has_aligned_rows or x.transposed().has_aligned_rows for x in matrices)
     is_16bit = problem.dtype != torch.float32
-    if is_16bit or cublas.takes_tf32(problem):
+    traffic = tuned.cublas_per_mb * problem.megabytes
+    if cublas.uses_tensor_cores(problem):
         start, latency, *paces = tuned.cublas_16bit if is_16bit else tuned.cublas_tf32
         pace = paces[not is_aligned]
     else:
@@ -47,8 +54,9 @@ def _cublas(problem: Problem) -> float:
         is_short_k = is_aligned and problem.k < 64 and prod(problem.shape) > 2**16
         is_thin = min(problem.m, problem.n) <= 16
         start = thin_start if is_thin else short_k_start if is_short_k else start
+        writing = tuned.cublas_fp32_writing[not problem.out.has_aligned_rows]
+        traffic += writing * problem.out.megabytes
     millions = prod(problem.shape) * problem.k / 1e6
-    traffic = tuned.cublas_per_mb * problem.megabytes
     time: float = start + latency * lift(sqrt, problem.k) + lift(hypot, pace * millions, traffic)
     return time
 
@@ -61,16 +69,31 @@ def _wgmma(problem: Problem) -> float:
     if summation.refusal(problem):
         return inf
     tuned, a, b = tuning(problem.gpu, "matmul"), problem.a, problem.b
-    product: float = lift(min, tiling.times(problem))
+    product = tiling.least_time(problem)
     ragged = 0 if writable(problem.out) else _linear(tuned.strided_store, problem.out.megabytes)
     if problem.is_float32:
-        is_all_outliers = max(problem.m, problem.n) + problem.out.count <= _OUTLIER_GROUPS
         split = _linear(tuned.split, a.megabytes + b.megabytes)
-        return split + product + ragged + (_double(problem) if is_all_outliers else 0)
+        split += tuned.takeover_launch * wgmma.can_be_taken_over(problem)
+        repair = _double(problem) if _is_all_outliers(problem) else 0
+        total: float = split + product + ragged + repair
+        return total
     copies = sum(_linear(tuned.repack, x.megabytes) for x in (a, b) if not readable(x))
     start, per_mb = tuned.wgmma
     time: float = start + copies + lift(hypot, product, per_mb * problem.megabytes) + ragged
     return time
+
+
+def _bf16x6(problem: Problem) -> float:
+    fmas, k = tuning(problem.gpu, "matmul").bf16x6_least
+    is_small = problem.k < k and prod(problem.shape) * problem.k <= fmas
+    if problem.dtype != torch.float32 or is_small:
+        return inf
+    time = bf16x6_plan.schedule_for(problem).microseconds
+    return 2 * time if _is_all_outliers(problem) else time
+
+
+def _is_all_outliers(problem: Problem) -> bool:
+    return bool(lift(max, problem.m, problem.n) + problem.out.count <= _OUTLIER_GROUPS)
 
 
 def _double(problem: Problem) -> float:

@@ -8,7 +8,7 @@ import torch
 from rafters.core.backend import Backend, imported_on_use, kernel_row, missing_feature
 from rafters.core.device import MAX_BLOCKS, Feature
 from rafters.linalg.matmul import costs, cublas, summation
-from rafters.linalg.matmul.cuda import double, tiled, wgmma
+from rafters.linalg.matmul.cuda import bf16x6, double, tiled, wgmma
 from rafters.linalg.matmul.problem import Problem
 
 
@@ -37,6 +37,14 @@ TABLE = (
         summation.refusal,
         wgmma.refusal,
         preferred=costs.wgmma_is_preferred,
+    ),
+    _kernel(
+        "cuda.bf16x6",
+        bf16x6.launches,
+        lambda p: missing_feature(p, Feature.WGMMA, Feature.TMA),
+        _only_float32,
+        wgmma.refusal,
+        preferred=costs.bf16x6_is_preferred,
     ),
     _kernel(
         "cuda.double",

@@ -16,7 +16,13 @@ from rafters.linalg.matmul.problem import describe
 
 
 def matmul(
-    a: Tensor, b: Tensor, *, precision: str = "fp32", out: Tensor | None = None, backend: str = AUTO
+    a: Tensor,
+    b: Tensor,
+    *,
+    precision: str = "fp32",
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: str = AUTO,
 ) -> Tensor:
     """`a @ b`, by the shape rules of `torch.matmul`.
 
@@ -26,18 +32,23 @@ def matmul(
         precision: for float32 inputs. `"fp32"` is at least as accurate as cuBLAS's float32.
             `"tf32"` lets the inputs be rounded to 11 bits. PyTorch's global TF32 switch changes
             neither.
+        out_dtype: the result's: by default that of the inputs, and for 16-bit ones float32 too.
         out: where to write the result. It overlaps neither input.
         backend: `"auto"`, a family (`"cuda"`, `"triton"`, or `"torch"` for cuBLAS), or one of
             `rafters.core.backends("matmul")`. One that cannot serve the input raises ValueError.
     """
     if out is None:
         if is_any_autocast_enabled():
-            if _is_left_to_autocast(a, b, precision, backend):
+            if out_dtype is None and _is_left_to_autocast(a, b, precision, backend):
                 if observers:
                     MATMUL.observed((*cast_down(a, b), precision, backend))
                 return torch.matmul(a, b)
             a, b = cast_down(a, b)
+        if out_dtype is not None:
+            return MATMUL_DTYPE.call((a, b), (precision, out_dtype), backend)  # type: ignore[no-any-return]
         return MATMUL.call((a, b), (precision,), backend)  # type: ignore[no-any-return]
+    if out_dtype is not None or getattr(out, "dtype", None) != getattr(a, "dtype", None):
+        checks.check_out_dtype(a, out, out_dtype)
     check_no_gradient("out= records none", a=a, b=b, out=out)
     MATMUL_OUT.call((a, b, out), (precision,), backend)
     return out
@@ -67,18 +78,21 @@ def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
     of_a = [*batch_labels(a.ndim - 2), *rows, "k"]
     of_b = [*batch_labels(b.ndim - 2), "k", *columns]
     result = [*batch_labels(max(a.ndim, b.ndim) - 2), *rows, *columns]
-    return Axes([of_a, of_b, *[result for _ in rest[:-1]]], [result])
+    return Axes([of_a, of_b, *[result for x in rest if isinstance(x, Tensor)]], [result])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, precision, backend = inputs
+    a, b, precision, *_, backend = inputs
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
     ctx.shapes, ctx.options, ctx.family = (a.shape, b.shape), (precision,), family_of(backend)
+    ctx.dtype = a.dtype
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
     a_is_vector, b_is_vector = len(a_shape) == 1, len(b_shape) == 1
+    if grad.dtype != ctx.dtype:
+        grad = grad.to(ctx.dtype)
     if b_is_vector:
         grad = grad.unsqueeze(-1)
     if a_is_vector:
@@ -95,7 +109,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         da = gradient(grad, b.unsqueeze(0) if b_is_vector else b.mT, a_shape)
     if ctx.needs_input_grad[1]:
         db = gradient(a.unsqueeze(1) if a_is_vector else a.mT, grad, b_shape)
-    return da, db, None, None
+    return da, db, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
@@ -114,7 +128,7 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
     return left.mT, right
 
 
-_tf32_switch = float32_matmul_precision_getter("cuda")
+tf32_switch = float32_matmul_precision_getter("cuda")
 
 MATMUL = Operator(
     "matmul",
@@ -122,12 +136,25 @@ MATMUL = Operator(
     table=dispatch.TABLE,
     check=checks.check_matmul,
     describe=lambda a, b, precision: describe(a, b, None, precision),
-    fake=lambda a, b, _: a.new_empty(checks.result_shape(a, b)),
-    reference=lambda a, b, precision: reference.product(a, b, precision=precision),
+    fake=lambda a, b, _: a.new_empty(checks.matmul_shape(a.shape, b.shape)),
+    reference=reference.product,
     axes=_axes,
     setup_context=_save,
     backward=_backward,
-    setting=_tf32_switch,
+    setting=tf32_switch,
+)
+MATMUL_DTYPE = Operator(
+    "matmul_dtype",
+    "(Tensor a, Tensor b, str precision, ScalarType out_dtype, str backend) -> Tensor",
+    table=dispatch.TABLE,
+    check=checks.check_matmul_dtype,
+    describe=lambda a, b, *options: describe(a, b, None, *options),
+    fake=lambda a, b, _, dtype: a.new_empty(checks.matmul_shape(a.shape, b.shape), dtype=dtype),
+    reference=reference.product,
+    axes=_axes,
+    setup_context=_save,
+    backward=_backward,
+    setting=tf32_switch,
 )
 MATMUL_OUT = Operator(
     "matmul_out",
@@ -136,7 +163,7 @@ MATMUL_OUT = Operator(
     check=checks.check_matmul_out,
     describe=describe,
     fake=lambda *_: None,
-    reference=lambda a, b, out, precision: out.copy_(reference.product(a, b, precision=precision)),
+    reference=reference.product_into,
     axes=_axes,
-    setting=_tf32_switch,
+    setting=tf32_switch,
 )

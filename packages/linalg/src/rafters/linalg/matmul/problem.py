@@ -13,7 +13,9 @@ from rafters.core.device import gpu_of
 from rafters.core.integers import ceil_div
 from rafters.core.layout import TensorSpec, contiguous_strides, merge_batch_axes
 from rafters.core.precision import torch_rounds_float32
-from rafters.linalg.matmul.checks import result_shape
+from rafters.linalg.matmul.checks import matmul_shape
+
+LINEAR_INPUTS = ("a", "b", "bias")
 
 
 class Matrices(TensorSpec):
@@ -79,6 +81,8 @@ class Problem(BaseProblem):
     ranks: tuple[int, int]  # of the operands, likewise
     torch_rounds: bool  # whether PyTorch's global switches keep its own product from true float32
     autocast: bool  # whether CUDA's is on
+    bias: Matrices | None = None  # M x N, with a stride of 0 along one of them
+    last_k: int | None = None  # if K is split along the first batch axis: that of the last split
 
     @property
     def dtype(self) -> torch.dtype:
@@ -87,6 +91,23 @@ class Problem(BaseProblem):
     @property
     def matrices(self) -> dict[str, Matrices]:
         return {"a": self.a, "b": self.b, "out": self.out}
+
+    @property
+    def pointers(self) -> dict[str, TensorSpec | None]:
+        out: TensorSpec = self.out
+        if self.last_k is not None:
+            out = TensorSpec.contiguous(out.name, out.dtype, (3 * self.partials,))
+        return {"a": self.a, "b": self.b, "bias": self.bias, "out": out}
+
+    @property
+    def partials(self) -> int:
+        """How many float32 partial sums a split K has. As many in float64 follow them."""
+        return 0 if self.last_k is None else self.out.count * self.out.batch_strides[0]
+
+    def transposed(self) -> "Problem":
+        """B times A, which gives the transposed result."""
+        bias = self.bias and self.bias.transposed()
+        return replace(self, a=self.b, b=self.a, out=self.out.transposed(), bias=bias)
 
     @cached_property
     def is_float32(self) -> bool:
@@ -114,13 +135,33 @@ class Problem(BaseProblem):
         return self.out.count * ceil_div(self.m, rows) * ceil_div(self.n, columns)
 
 
-def describe(a: Tensor, b: Tensor, out: Tensor | None, precision: str) -> Problem:
+def describe(
+    a: Tensor, b: Tensor, out: Tensor | None, precision: str, out_dtype: torch.dtype | None = None
+) -> Problem:
+    dtype = (out_dtype or a.dtype) if out is None else out.dtype
+    return _describe(a, TensorSpec.of("b", b), out, precision, dtype)
+
+
+def describe_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, precision: str, out_dtype: torch.dtype | None
+) -> Problem:
+    b = TensorSpec.of("b", weight).along(0)
+    problem = replace(_describe(x, b, None, precision, out_dtype or x.dtype), inputs=LINEAR_INPUTS)
+    if bias is None:
+        return problem
+    strides = (0, sum(TensorSpec.of("bias", bias).steps))
+    return replace(problem, bias=Matrices("bias", bias.dtype, (problem.m, problem.n), strides))
+
+
+def _describe(
+    a: Tensor, b: TensorSpec, out: Tensor | None, precision: str, out_dtype: torch.dtype
+) -> Problem:
     """Batch axes over which `b` is broadcast become rows, where the strides allow."""
-    shape = tuple(result_shape(a, b))
+    shape, b_ndim = tuple(matmul_shape(a.shape, b.shape)), len(b.shape)
     a_rows = _axes(a.shape, a.stride(), no_rows=a.ndim == 1)
-    b_rows = _axes(b.shape, b.stride(), no_columns=b.ndim == 1)
+    b_rows = _axes(b.shape, b.strides, no_columns=b_ndim == 1)
     out_strides = contiguous_strides(shape) if out is None else out.stride()
-    out_rows = _axes(shape, out_strides, no_rows=a.ndim == 1, no_columns=b.ndim == 1)
+    out_rows = _axes(shape, out_strides, no_rows=a.ndim == 1, no_columns=b_ndim == 1)
     (k, a_step), (_, b_step), (n, out_step) = a_rows[-1], b_rows[-2], out_rows[-1]
 
     # Merge the result's batch axes and rows. The innermost of the merged axes is M.
@@ -137,23 +178,29 @@ def describe(a: Tensor, b: Tensor, out: Tensor | None, precision: str) -> Proble
     if len(sizes) == 1:
         sizes, strides = (1, *sizes), [(0, *own) for own in strides]
 
-    def matrices(name: str, x: Tensor | None, plane: tuple[int, int], *own: int) -> Matrices:
+    def matrices(x: TensorSpec, plane: tuple[int, int], *own: int) -> Matrices:
         batch = (size if stride else 1 for size, stride in zip(sizes[:-1], own, strict=False))
-        return Matrices(name, a.dtype, (*batch, *plane), own, 0 if x is None else x.data_ptr() % 16)
+        return Matrices(x.name, x.dtype, (*batch, *plane), own, x.misalignment)
 
+    result = TensorSpec.contiguous("out", out_dtype, shape)
     return Problem(
         precision,
-        matrices("a", a, (sizes[-1], k), *strides[0], a_step),
-        matrices("b", b, (n, k), *strides[1][:-1], b_rows[-1][1], b_step),
-        matrices("out", out, (sizes[-1], n), *strides[2], out_step),
+        matrices(TensorSpec.of("a", a), (sizes[-1], k), *strides[0], a_step),
+        matrices(b, (n, k), *strides[1][:-1], b_rows[-1][1], b_step),
+        matrices(
+            result if out is None else TensorSpec.of("out", out),
+            (sizes[-1], n),
+            *strides[2],
+            out_step,
+        ),
         shape,
-        (a.ndim, b.ndim),
+        (a.ndim, b_ndim),
         torch_rounds_float32(a.device.type),
         torch.is_autocast_enabled(),
         device=a.device,
         gpu=gpu_of(a.device),
         inputs=("a", "b") if out is None else ("a", "b", "out"),
-        results=[TensorSpec.contiguous("out", a.dtype, shape)] if out is None else [],
+        results=[result] if out is None else [],
         dtypes=[a.dtype],
         empty=prod(shape) * k == 0,
     )

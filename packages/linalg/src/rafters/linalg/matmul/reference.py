@@ -1,31 +1,75 @@
-"""The product in plain PyTorch."""
+"""The products in plain PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rafters.core.autocast import without_autocast
 from rafters.core.precision import torch_rounds_float32
+from rafters.core.torch_private import is_transformed
 
 
-def product(a: Tensor, b: Tensor, out: Tensor | None = None, *, precision: str) -> Tensor:
-    """In float64 where PyTorch's switches deny true float32. A new result is contiguous."""
-    kind = "cuda" if a.is_cuda else a.device.type
-    if (
-        kind != "meta"
-        and torch.is_autocast_enabled(kind)
-        and a.dtype != torch.get_autocast_dtype(kind)
-    ):
-        with without_autocast(a):
-            return product(a, b, out, precision=precision)
-    # For TF32 on a CPU too: there the switches may mean bfloat16.
-    must_be_true = precision == "fp32" or kind == "cpu"
-    if kind == "cpu" and a.dtype in (torch.bfloat16, torch.float16):
-        # With AMX, PyTorch's product flushes subnormals and lets a NaN spoil the row before.
-        result = product(a.float(), b.float(), precision=precision).to(a.dtype)
-    elif a.dtype == torch.float32 and must_be_true and torch_rounds_float32(kind):
-        result = torch.matmul(a.double(), b.double()).float()
-    elif out is not None and out.is_contiguous() and a.ndim > 1:  # it would resize a vector's
-        return torch.matmul(a, b, out=out)
+def product(a: Tensor, b: Tensor, precision: str, out_dtype: torch.dtype | None = None) -> Tensor:
+    return _accurately(torch.matmul, (a, b), precision, out_dtype or a.dtype)
+
+
+def product_into(a: Tensor, b: Tensor, out: Tensor, precision: str) -> None:
+    is_direct = _working_dtype(_device_type(a), a.dtype, precision, out.dtype) == a.dtype
+    if is_direct and out.is_contiguous() and a.ndim > 1:  # it would resize a vector's
+        torch.matmul(a, b, out=out)
     else:
-        result = torch.matmul(a, b)
-    return result.contiguous() if out is None else out.copy_(result)
+        out.copy_(product(a, b, precision, out.dtype))
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, precision: str, out_dtype: torch.dtype | None
+) -> Tensor:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return _accurately(_linear, tensors, precision, out_dtype or x.dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.ndim == 2 or bias is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    return torch.nn.functional.linear(x, weight[None], bias).squeeze(-1)
+
+
+def _accurately(
+    function: Callable[..., Tensor], tensors: tuple[Any, ...], precision: str, dtype: torch.dtype
+) -> Tensor:
+    """The result is contiguous."""
+    first = tensors[0]
+    kind = _device_type(first)
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        with without_autocast(first):
+            return _accurately(function, tensors, precision, dtype)
+    working = _working_dtype(kind, first.dtype, precision, dtype)
+    if working == first.dtype:
+        return function(*tensors).contiguous()
+    return function(*[_widened(x, working) for x in tensors]).to(dtype).contiguous()
+
+
+def _device_type(x: Tensor) -> str:
+    return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
+
+
+def _working_dtype(
+    kind: str, operands: torch.dtype, precision: str, result: torch.dtype
+) -> torch.dtype:
+    """float64 where PyTorch's switches deny true float32."""
+    # With AMX, PyTorch's 16-bit product flushes subnormals and lets a NaN spoil the row before.
+    dtype = torch.float32 if kind == "cpu" and result.itemsize == 2 else result
+    # TF32 holds 16-bit values exactly. On a CPU the switches may mean bfloat16.
+    must_be_true = (precision == "fp32" and operands == torch.float32) or kind == "cpu"
+    is_denied = dtype == torch.float32 and must_be_true and torch_rounds_float32(kind)
+    return torch.float64 if is_denied else dtype
+
+
+def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An expanded axis stays so, unless each of its entries needs its own derivative."""
+    if is_transformed() or (x.requires_grad and torch.is_grad_enabled()):
+        return x.to(dtype)
+    distinct = tuple(slice(None if stride else 1) for stride in x.stride())
+    return x[distinct].to(dtype).expand(x.shape)

@@ -30,6 +30,12 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
+def of_bf16x6(problem: Problem) -> Summation:
+    """Beside one very large term, a sum loses up to 14 x 2^-24 in 32 terms. From this K on, that is
+    within its bound."""
+    return Summation(32 if problem.k >= 3200 else 16, 0)
+
+
 def careful(problem: Problem) -> Summation:
     if not problem.is_float32:
         is_long = problem.k * problem.dtype.itemsize > _LONGEST_PLAIN_BYTES

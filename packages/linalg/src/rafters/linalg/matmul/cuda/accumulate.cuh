@@ -8,13 +8,12 @@
 // called UNROLL times in a row. `end_segment` follows every SEGMENT stages, after `wgmma_wait<0>`.
 #pragma once
 #include <rafters/pipeline.cuh>
-#include <rafters/ptx/wgmma.cuh>
 
+#include "accumulator_tile.cuh"
 #include "scaling.cuh"
 
 using A = SmemDescriptor<A_MN_MAJOR>;
 using B = SmemDescriptor<B_MN_MAJOR>;
-using Acc = Accumulator<TILE_N>;
 
 constexpr int K_STEPS = SWIZZLE_BYTES / WGMMA_K_BYTES;
 
@@ -100,17 +99,12 @@ struct SplitAccumulators {
   }
 
  private:
-  // Kahan's summation moves each result to a neighbouring register. Going backwards every other
-  // time moves it back, where the compiler would otherwise copy it.
   __device__ void promote(bool backwards) {
+    if constexpr (COMPENSATED) return kahan_add<false>(result, partial, backwards);
 #pragma unroll
     for (int n = 0; n < Acc::SIZE; ++n) {
       const int i = backwards ? Acc::SIZE - 1 - n : n;
-      if constexpr (COMPENSATED) {
-        kahan_add(result[i], partial[i]);
-      } else {
-        result[i] += partial[i];
-      }
+      result[i] += partial[i];
     }
   }
 

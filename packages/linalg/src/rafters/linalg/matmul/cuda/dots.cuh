@@ -5,12 +5,12 @@
 
 // `a` and `b` point to the two rows. A lane keeps LOADS loads of each in flight.
 template <int LOADS, class T>
-__device__ float dot(const T* a, const T* b, const Gemm& gemm) {
+__device__ double dot(const T* a, const T* b, const Gemm& gemm, u32 matrix) {
   const i64 a_step = WARP * gemm.a.column, b_step = WARP * gemm.b.column;
   a += lane_index() * gemm.a.column, b += lane_index() * gemm.b.column;
   double sum = 0;
 #pragma unroll 1
-  for (i64 left = gemm.k - lane_index(); left > 0; left -= LOADS * WARP) {
+  for (i64 left = gemm.k_of(matrix) - lane_index(); left > 0; left -= LOADS * WARP) {
     float of_a[LOADS], of_b[LOADS];
 #pragma unroll
     for (int i = 0; i < LOADS; ++i, a += a_step, b += b_step) {

@@ -23,31 +23,45 @@ __device__ TileCoord tile_coord(u32 tile, const Gemm& gemm) {
   return {row / down, i64(row % down) * ROWS, i64(tile % across) * COLUMNS};
 }
 
-__device__ inline float* result_at(float* out, const Gemm& gemm, TileCoord coord, int i) {
-  return out + gemm.offset(u32(coord.matrix), gemm.out) + coord.row_of(i) * gemm.out.row +
-         coord.column_of(i) * gemm.out.column;
-}
+// Takes float64 sums. With SPLITS_K they are kept so, in `repaired`, and `out` gets NaN instead.
+struct Output {
+  float* out;
+  const float* bias;
+  double* repaired;
+
+  __device__ static i64 offset(const Gemm& gemm, u32 matrix, i64 row, i64 column) {
+    return gemm.offset(matrix, gemm.out) + row * gemm.out.row + column * gemm.out.column;
+  }
+
+  __device__ void store(const Gemm& gemm, i64 offset, i64 row, i64 column, double sum) const {
+    if constexpr (SPLITS_K) repaired[offset] = sum;
+    out[offset] = SPLITS_K ? not_a_number() : float(gemm.biased(sum, bias, row, column));
+  }
+};
 
 __device__ inline bool is_inside(const Gemm& gemm, TileCoord coord, int i) {
   return coord.row_of(i) < gemm.m && coord.column_of(i) < gemm.n;
 }
 
 // Stores N of a thread's values, from number `first` on. `mask` has a bit for each of its VALUES.
-template <class T, int N>
-__device__ void store_values(float* out, const Gemm& gemm, TileCoord coord, int first,
-                             const T (&values)[N], u32 mask = ~0u) {
+template <int N>
+__device__ void store_values(Output output, const Gemm& gemm, TileCoord coord, int first,
+                             const double (&values)[N], u32 mask = ~0u) {
 #pragma unroll
   for (int n = 0; n < N; n += 4) {
     const int i = first + n;
-    float* target = result_at(out, gemm, coord, i);
-    const T* x = values + n;
-    if (OUT_PACKED && (~mask >> i & 15) == 0 && is_inside(gemm, coord, i + 3)) {
-      st_global(target, Pack<float, 4>::from({float(x[0]), float(x[1]), float(x[2]), float(x[3])}));
+    const i64 row = coord.row_of(i), column = coord.column_of(i);
+    const i64 offset = Output::offset(gemm, coord.matrix, row, column);
+    if (OUT_PACKED && !SPLITS_K && (~mask >> i & 15) == 0 && is_inside(gemm, coord, i + 3)) {
+      const auto x = [&](int j) {
+        return float(gemm.biased(values[n + j], output.bias, row, column + j));
+      };
+      st_global(output.out + offset, Pack<float, 4>::from({x(0), x(1), x(2), x(3)}));
     } else {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         if (mask >> i + j & 1 && is_inside(gemm, coord, i + j)) {
-          target[j * gemm.out.column] = x[j];
+          output.store(gemm, offset + j * gemm.out.column, row, column + j, values[n + j]);
         }
       }
     }
@@ -78,13 +92,13 @@ __device__ inline void mma_fragments(double (&sums)[VALUES], const Fragment<FRAG
   }
 }
 
-// Accumulates every SPLIT_K-th block of WARP_K columns from block `k_split`, loading one ahead.
-template <int SPLIT_K>
+// Accumulates every SHARING-th block of WARP_K columns from block `share`, loading one ahead.
+template <int SHARING>
 __device__ void accumulate_tile(double (&sums)[VALUES], const float* a, const float* b,
-                                const Gemm& gemm, TileCoord coord, int k_split) {
-  constexpr int STRIDE = SPLIT_K * WARP_K;
+                                const Gemm& gemm, TileCoord coord, int share) {
+  constexpr int STRIDE = SHARING * WARP_K;
   const int mn = lane_index() / 4 * FRAGMENT_MN;
-  const int first = k_split * WARP_K + lane_index() % 4 * FRAGMENT_K;
+  const int first = share * WARP_K + lane_index() % 4 * FRAGMENT_K;
   const i64 row = coord.row + mn, column = coord.column + mn;
   const auto start = [&](const Strides& strides, i64 mn) {
     const i64 matrix = gemm.offset(u32(coord.matrix), strides);
@@ -98,32 +112,33 @@ __device__ void accumulate_tile(double (&sums)[VALUES], const float* a, const fl
     next_b.template read<B_LAYOUT>(b, gemm.b, gemm.n - column, k_left - first);
     a += STRIDE * gemm.a.column, b += STRIDE * gemm.b.column;
   };
-  fetch(gemm.k);
+  const i64 k_size = gemm.k_of(coord.matrix);
+  fetch(k_size);
 #pragma unroll 1
-  for (i64 left = gemm.k; left > k_split * WARP_K; left -= STRIDE) {
+  for (i64 left = k_size; left > share * WARP_K; left -= STRIDE) {
     const Fragment<FRAGMENT_K> this_a = next_a, this_b = next_b;
-    if (left - STRIDE > k_split * WARP_K) fetch(left - STRIDE);
+    if (left - STRIDE > share * WARP_K) fetch(left - STRIDE);
     mma_fragments(sums, this_a, this_b);
   }
 }
 
-// The whole block calls this. SPLIT_K neighbouring warps add up their parts of one tile. Each gets
-// VALUES / SPLIT_K of the results, from number `k_split * VALUES / SPLIT_K` on.
-template <int SPLIT_K>
-__device__ void reduce_split_k(float (&results)[VALUES / SPLIT_K], const double (&sums)[VALUES]) {
+// The whole block calls this. SHARING neighbouring warps add up their parts of one tile. Each gets
+// VALUES / SHARING of the results, from number `share * VALUES / SHARING` on.
+template <int SHARING>
+__device__ void reduce_in_block(double (&results)[VALUES / SHARING], const double (&sums)[VALUES]) {
   extern __shared__ double exchange[][VALUES][WARP];
-  const int k_split = warp_index() % SPLIT_K, lane = lane_index();
-  if constexpr (SPLIT_K > 1) {
+  const int share = warp_index() % SHARING, lane = lane_index();
+  if constexpr (SHARING > 1) {
 #pragma unroll
     for (int i = 0; i < VALUES; ++i) exchange[warp_index()][i][lane] = sums[i];
     __syncthreads();
   }
 #pragma unroll
-  for (int i = 0; i < VALUES / SPLIT_K; ++i) {
-    double sum = SPLIT_K > 1 ? 0 : sums[i];
+  for (int i = 0; i < VALUES / SHARING; ++i) {
+    double sum = SHARING > 1 ? 0 : sums[i];
 #pragma unroll
-    for (int other = 0; SPLIT_K > 1 && other < SPLIT_K; ++other) {
-      sum += exchange[warp_index() - k_split + other][k_split * (VALUES / SPLIT_K) + i][lane];
+    for (int other = 0; SHARING > 1 && other < SHARING; ++other) {
+      sum += exchange[warp_index() - share + other][share * (VALUES / SHARING) + i][lane];
     }
     results[i] = sum;
   }

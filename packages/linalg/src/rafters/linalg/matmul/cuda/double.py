@@ -12,11 +12,11 @@ from rafters.core.integers import ceil_div, clamp
 from rafters.core.launch import CudaLaunch
 from rafters.core.symbolic import fastest, lift
 from rafters.core.tuning import tuning
-from rafters.linalg.matmul.cuda import split
 from rafters.linalg.matmul.cuda.launch import K_MAJOR, gemm, launch, layout_of
+from rafters.linalg.matmul.cuda.scratch import Scratch
 from rafters.linalg.matmul.problem import Problem
 
-TILE = 32
+TILE, _TILE_WORK = 32, 8
 _WARPS, _WARP_K = 8, 16
 _SHARED_BYTES = _WARPS * TILE * TILE * 8  # for a split-K reduction, or for the stages of a panel
 
@@ -71,35 +71,45 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     if panel := panel_for(problem):
         settings = {"WIDTH": panel.width, "RESIDENT": panel.resident}
         return [_launch(problem, "panel", settings, gemm(problem), panel.count(problem))]
-    tiles, split_k = problem.tiles(TILE, TILE), _split_k(problem)
-    fields, blocks = {"gemm": gemm(problem), "tiles": tiles}, ceil_div(tiles, _WARPS // split_k)
-    return [_launch(problem, "double", {"SPLIT_K": split_k}, fields, blocks)]
+    tiles, sharing = problem.tiles(TILE, TILE), _sharing(problem)
+    fields, blocks = {"gemm": gemm(problem), "tiles": tiles}, ceil_div(tiles, _WARPS // sharing)
+    return [_launch(problem, "double", {"SHARING": sharing}, fields, blocks)]
 
 
-def repair(problem: Problem, offsets: split.Offsets) -> CudaLaunch:
+def repair(problem: Problem, scratch: Scratch) -> CudaLaunch:
     tiles, sms = problem.tiles(TILE, TILE), gpu(problem).sm_count
-    tuned = tuning(problem.gpu, "matmul")
     panel = _fastest(problem, [panel for panel in panels(problem) if panel.resident == 1])
-    is_cached = problem.a.megabytes + problem.b.megabytes < tuned.l2_megabytes
-    tile_step = tuned.repair_tile_step * (1 if is_cached else 2)
-    many_tiles = floor(sms * panel.waves(problem) * panel.step / tile_step)
+    many_tiles = floor(sms * panel.waves(problem) * panel.step / _repair_step(problem))
     fields = {"gemm": gemm(problem), "tiles": tiles, "panels": panel.count(problem)}
-    fields |= {"many_tiles": many_tiles, "layout": split.scratch_layout(problem, offsets)}
-    scratch, settings = offsets.scratch, {"WIDTH": panel.width}
-    return _launch(problem, "repair", settings, fields, min(tiles, sms), scratch=scratch)
+    fields |= {"many_tiles": many_tiles, "bf16x6_blocks": scratch.blocks}
+    fields |= {"repaired_offset": problem.partials, "layout": scratch.layout(problem)}
+    settings = {"WIDTH": panel.width}
+    return _launch(problem, "repair", settings, fields, min(tiles, sms), scratch=scratch.tensor)
 
 
-def _split_k(problem: Problem) -> int:
+def repair_work_in(problem: Problem, time: float) -> int:
+    """How much of a `RepairInfo`'s `work` takes so long, tile by tile. At least 1."""
+    tile = ceil_div(problem.k, _WARP_K) * _repair_step(problem)
+    return floor(_TILE_WORK * gpu(problem).sm_count * time / tile) + 1
+
+
+def _repair_step(problem: Problem) -> float:
+    tuned = tuning(problem.gpu, "matmul")
+    is_cached = problem.a.megabytes + problem.b.megabytes < tuned.l2_megabytes
+    return float(tuned.repair_tile_step * (1 if is_cached else 2))
+
+
+def _sharing(problem: Problem) -> int:
     """Warps share a tile while some are idle. Even with no K left, they share its writing."""
     idle = gpu(problem).sm_count * _WARPS // problem.tiles(TILE, TILE)
     return 1 << lift(clamp, idle, 1, _WARPS).bit_length() - 1
 
 
 def _microseconds_in_tiles(problem: Problem) -> float:
-    split_k = _split_k(problem)
-    waves = ceil_div(problem.tiles(TILE, TILE) * split_k, _WARPS * gpu(problem).sm_count)
+    sharing = _sharing(problem)
+    waves = ceil_div(problem.tiles(TILE, TILE) * sharing, _WARPS * gpu(problem).sm_count)
     reading: float = tuning(problem.gpu, "matmul").fp64_read_per_mb * problem.megabytes
-    return waves * ceil_div(problem.k, _WARP_K * split_k) + reading
+    return waves * ceil_div(problem.k, _WARP_K * sharing) + reading
 
 
 def _launch(
@@ -112,6 +122,6 @@ def _launch(
 ) -> CudaLaunch:
     settings |= {"A_LAYOUT": layout_of(problem.a), "B_LAYOUT": layout_of(problem.b)}
     settings["OUT_PACKED"] = layout_of(problem.out) == K_MAJOR  # its rows take 16-byte stores
-    shared_bytes = 0 if settings.get("SPLIT_K") == 1 else _SHARED_BYTES
+    shared_bytes = 0 if settings.get("SHARING") == 1 else _SHARED_BYTES
     grid = {"blocks": blocks, "threads": _WARPS * WARP, "shared_bytes": shared_bytes}
-    return launch(problem, name, settings, problem.matrices | scratch, fields, **grid)
+    return launch(problem, name, settings, problem.pointers | scratch, fields, **grid)

@@ -3,21 +3,8 @@
 #include "accumulate.cuh"
 #include "repair_info.cuh"
 
-constexpr int WARP_ROWS = 16;
 constexpr int STORE_BYTES = WARP_ROWS * SWIZZLE_BYTES;
 constexpr int BOX_COLUMNS = SWIZZLE_BYTES / sizeof(Result), BOXES = TILE_N / BOX_COLUMNS;
-
-struct TileCoord {
-  u32 matrix, row, column;
-};
-
-__device__ inline u32 row_of(TileCoord coord, int i) {
-  return coord.row + lane_index() / 4 + i / 2 % 2 * 8;
-}
-
-__device__ inline u32 column_of(TileCoord coord, int i) {
-  return coord.column + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
-}
 
 // The fast path: undoes the scales, if the rows' statistics show that no element needs repair.
 __device__ inline bool unscale_if_safe(Acc& acc, TileCoord coord, const Gemm& gemm,
@@ -55,20 +42,9 @@ __device__ inline u32 unscale(Acc& acc, TileCoord coord, const Gemm& gemm, const
   const u32 last_row = gemm.m - 1, last_column = gemm.n - 1;
   const RowScale rows[] = {of_rows[min(row_of(coord, 0), last_row)],
                            of_rows[min(row_of(coord, 2), last_row)]};
-  u32 work = 0;
-// Each iteration covers 16 x 32 elements: half of a tile of repair.cu.
-#pragma unroll
-  for (int first = 0; first < Acc::SIZE; first += 16) {
-    u32 nans = 0;
-#pragma unroll
-    for (int i = first; i < first + 16; ++i) {
-      const u32 column = column_of(coord, i);
-      acc[i] = unscaled(acc[i], rows[i / 2 % 2], of_columns[min(column, last_column)]);
-      nans += isnan(acc[i]) & (column <= last_column) & (row_of(coord, i) <= last_row);
-    }
-    work += min(__reduce_add_sync(FULL_MASK, nans), TILE_WORK / 2u);
-  }
-  return work;
+  return mark_for_repair(acc, coord, gemm, [&](int i) {
+    return unscaled(acc[i], rows[i / 2 % 2], of_columns[min(column_of(coord, i), last_column)]);
+  });
 }
 
 // Writes the values from `first` on to a swizzled box of 16 rows.

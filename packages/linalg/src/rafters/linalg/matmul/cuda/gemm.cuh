@@ -10,14 +10,35 @@ struct Strides {
   i64 row, column, batch[AXES];  // in elements
 };
 
+// The axis along which the bias varies. It is the same for all matrices.
+enum { NO_BIAS, BIAS_BY_COLUMN, BIAS_BY_ROW };
+
 struct Gemm {
-  i64 m, n, k, batch[AXES];  // batch axes come innermost first
+  i64 m, n, k, last_k, batch[AXES];  // batch axes come innermost first
   Strides a, b, out;
+  i64 bias_stride;
 
   __device__ i64 offset(u32 matrix, const Strides& strides) const {
     return batch_offset(matrix, batch, strides.batch);
   }
+
+  // With SPLITS_K, the first batch axis goes through the splits of K, and the last may be shorter.
+  __device__ i64 k_of(u32 matrix) const {
+    return SPLITS_K && (matrix + 1) % u32(batch[0]) == 0 ? last_k : k;
+  }
+
+  // The number that a matrix would have if K were not split.
+  __device__ u32 unsplit(u32 matrix) const { return SPLITS_K ? matrix / u32(batch[0]) : matrix; }
+
+  template <class Sum, class T>
+  __device__ Sum biased(Sum sum, const T* bias, i64 row, i64 column) const {
+    if constexpr (BIAS_AXIS == NO_BIAS) return sum;
+    const i64 index = (BIAS_AXIS == BIAS_BY_ROW ? row : column) * bias_stride;
+    return sum + Pack<T, 1>{reinterpret_cast<const BitsOf<T>*>(bias)[index]}[0];
+  }
 };
+
+__device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
 
 // The axis along which a float32 operand can be read in aligned packs of 16 bytes, if there is one.
 enum Layout { STRIDED, K_MAJOR, MN_MAJOR };

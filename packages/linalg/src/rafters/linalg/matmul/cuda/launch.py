@@ -14,6 +14,7 @@ from rafters.core.layout import TensorSpec
 from rafters.linalg.matmul.problem import Matrices, Problem
 
 STRIDED, K_MAJOR, MN_MAJOR = range(3)
+_NO_BIAS, _BIAS_BY_COLUMN, _BIAS_BY_ROW = range(3)
 
 
 def launch(
@@ -26,7 +27,15 @@ def launch(
 ) -> CudaLaunch:
     """Of `name`.cu. Every field of its `Arguments` is an i64, and `options` are `CudaLaunch`'s."""
     source, kernel = Path(__file__).with_name(f"{name}.cu"), f"matmul_{name}"
-    settings = {"AXES": len(problem.out.batch_sizes), **settings}
+    bias = problem.bias if "bias" in pointers else None
+    axis = _NO_BIAS if bias is None else _BIAS_BY_ROW if bias.row_stride else _BIAS_BY_COLUMN
+    settings = {
+        "AXES": len(problem.out.batch_sizes),
+        "SPLITS_K": problem.last_k is not None,
+        "BIAS_AXIS": axis,
+        "Bias": bias.dtype if bias else torch.float32,
+        **settings,
+    }
     return CudaLaunch(gpu(problem), source, kernel, settings, pointers, i64(**fields), **options)
 
 
@@ -45,5 +54,7 @@ def strides(x: Matrices) -> dict[str, Any]:
 
 def gemm(problem: Problem) -> dict[str, Any]:
     """The fields of a `Gemm`."""
-    sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "batch": problem.out.batch_sizes}
-    return sizes | {name: strides(x) for name, x in problem.matrices.items()}
+    sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "last_k": problem.last_k or 0}
+    matrices = {name: strides(x) for name, x in problem.matrices.items()}
+    bias_stride = sum(problem.bias.strides) if problem.bias else 0
+    return {**sizes, "batch": problem.out.batch_sizes, **matrices, "bias_stride": bias_stride}

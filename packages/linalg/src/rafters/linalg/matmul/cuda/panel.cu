@@ -2,7 +2,7 @@
 #include "panel.cuh"
 
 struct Tensors {
-  const float *a, *b;
+  const float *a, *b, *bias;
   float* out;
 };
 
@@ -17,6 +17,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   pdl_launch_dependents();
 #pragma unroll
   for (int tile = 0; tile < WIDTH; ++tile) {
-    store_values(tensors.out, gemm, tile_in(panel, tile), 0, sums[tile]);
+    store_values({tensors.out, tensors.bias}, gemm, tile_in(panel, tile), 0, sums[tile]);
   }
 }

@@ -96,12 +96,13 @@ __device__ inline void accumulate_panel(double (&sums)[WIDTH][VALUES], const flo
     }
     source += WARP_K * strides.column;
   };
-  advance(0, gemm.k);
-  advance(0, gemm.k - WARP_K);
+  const i64 k_size = gemm.k_of(panel.matrix);
+  advance(0, k_size);
+  advance(0, k_size - WARP_K);
   __syncthreads();
   int stage = 0;
 #pragma unroll 1
-  for (i64 left = gemm.k; left > 0; left -= WARP_K, stage ^= 1) {
+  for (i64 left = k_size; left > 0; left -= WARP_K, stage ^= 1) {
     // A warp that loads A and one that loads B share a tensor core. One converts while the other
     // multiplies.
     if (!is_a) mma_half(sums, stages[stage], 0);

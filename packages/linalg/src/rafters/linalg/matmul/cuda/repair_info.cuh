@@ -1,4 +1,5 @@
-// What wgmma.cu tells repair.cu about a split product. split.cu clears it.
+// What repair.cu is told about a split product. The blocks of wgmma.cu share one `RepairInfo`,
+// which split.cu clears. Those of bf16x6.cu write one each, after that one if they follow wgmma.cu.
 #pragma once
 #include "scaling.cuh"
 
@@ -8,6 +9,18 @@ constexpr int TILE_WORK = 8;
 struct RepairInfo {
   u32 group_weights[WARP];  // see outliers.cuh; the bits of floats, for `atomicMax`
   u32 work;                 // that repairing the result's NaNs will take, in single elements
+  u32 peak;                 // the largest weight that a result has by its own magnitude
+
+  // A whole warp calls these.
+  __device__ void clear() {
+    group_weights[lane_index()] = 0;
+    if (lane_index() == 0) work = peak = 0;
+  }
+
+  __device__ void copy(const RepairInfo& other) {
+    group_weights[lane_index()] = other.group_weights[lane_index()];
+    if (lane_index() == 0) work = other.work, peak = other.peak;
+  }
 };
 
 // Where the `RepairInfo` and the operands' `RowScale`s lie in the scratch memory.
@@ -16,14 +29,18 @@ struct ScratchLayout {
     i64 offset;
     Strides strides;
 
-    __device__ const RowScale* of(const char* scratch, const Gemm& gemm, u32 matrix) const {
-      const auto* all = reinterpret_cast<const RowScale*>(scratch + offset);
-      return all + gemm.offset(matrix, strides);
+    __device__ RowScale* of(char* scratch, const Gemm& gemm, u32 matrix) const {
+      return reinterpret_cast<RowScale*>(scratch + offset) + gemm.offset(matrix, strides);
     }
   } rows, columns;
   i64 repair_info_offset;
+  i64 takeover_work;  // from which bf16x6.cu computes all of wgmma.cu's result again; 0 is never
 
-  __device__ RepairInfo& repair_info(char* scratch) const {
-    return *reinterpret_cast<RepairInfo*>(scratch + repair_info_offset);
+  __device__ bool is_taken_over(char* scratch) const {
+    return takeover_work && repair_info(scratch).work >= takeover_work;
+  }
+
+  __device__ RepairInfo& repair_info(char* scratch, u32 number = 0) const {
+    return reinterpret_cast<RepairInfo*>(scratch + repair_info_offset)[number];
   }
 };

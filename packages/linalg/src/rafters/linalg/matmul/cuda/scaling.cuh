@@ -40,8 +40,6 @@ struct alignas(16) RowScale {
   float weight;  // see outliers.cuh
 };
 
-__device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
-
 // Two rows can have risky sums only if the product of their risks is over 1.
 __device__ inline float risk(RowScale row) {
   return row.risky[1] > 0 ? 1.01f * row.risky[1] * rcp_approx(row.risky[0]) : 0;

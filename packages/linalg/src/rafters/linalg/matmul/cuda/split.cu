@@ -21,7 +21,7 @@ struct Operand {
 };
 
 struct Arguments {
-  i64 k, rounds, cluster, strips_of_a, repair_info_offset;
+  i64 k, last_k, rounds, cluster, strips_of_a, repair_info_offset;
   Operand a, b;
 };
 
@@ -75,6 +75,8 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   const u32 warp = blockIdx.x % blocks * warp_count() + warp_index();
   const u32 first = (warp * K_LANES + lane_index() % K_LANES) * FRAGMENT_K;
   const u32 round_k = blocks * warp_count() * K_LANES * FRAGMENT_K;
+  const bool is_last = SPLITS_K && (matrix + 1) % u32(operand.batch[0]) == 0;
+  const i64 k_end = is_last ? arguments.last_k : arguments.k;
   const u32 padded_k = (arguments.k + SPLIT_RUN - 1) / SPLIT_RUN * SPLIT_RUN;
   const Strides& strides = operand.strides;
   source += batch_offset(matrix, operand.batch, strides.batch) + mn * strides.row;
@@ -82,7 +84,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   RowScale* scales = reinterpret_cast<RowScale*>(scratch + operand.scales_offset) + first_row;
   const u32 own_row = lane_index() % FRAGMENT_MN;
   const bool writes_scale = warp == 0 && own_row < mn_left;
-  const float k_size = u32(arguments.k);
+  const float k_size = u32(k_end);
 
   // The rounds go backwards, so that the first one's fragment stays in registers.
   pdl_wait();
@@ -91,7 +93,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
 #pragma unroll 1
   for (u32 round = rounds; round-- > 0;) {
     const i64 k = first + round * round_k;
-    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, arguments.k - k);
+    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, k_end - k);
 #pragma unroll
     for (int i = 0; i < FRAGMENT_MN; ++i) row_stats[i].add(fragment.values[i], rcp_approx(k_size));
   }
@@ -119,7 +121,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
       if (underflow) atomicAdd(&scales[i].underflow, underflow);
     }
     if (!REREADS || (k += round_k) >= padded_k) break;
-    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, arguments.k - k);
+    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, k_end - k);
   }
   cluster_wait();
 }
@@ -133,9 +135,6 @@ extern "C" __global__ void __launch_bounds__(REREADS ? 512 : 1024)
     split_strip<B_LAYOUT>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments);
   }
   if (blockIdx.x == 0 && warp_index() == 0) {
-    RepairInfo& repair_info =
-        *reinterpret_cast<RepairInfo*>(tensors.scratch + arguments.repair_info_offset);
-    repair_info.group_weights[lane_index()] = 0;
-    if (lane_index() == 0) repair_info.work = 0;
+    reinterpret_cast<RepairInfo*>(tensors.scratch + arguments.repair_info_offset)->clear();
   }
 }

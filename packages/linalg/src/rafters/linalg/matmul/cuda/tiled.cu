@@ -11,7 +11,8 @@ constexpr int FETCHED = TILE * TILE_K / THREADS, K_THREADS = THREADS / TILE;
 
 struct Tensors {
   const Element *a, *b;
-  Element* out;
+  const Bias* bias;
+  Result* out;
 };
 
 using Arguments = Gemm;
@@ -137,12 +138,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
   }
 
-  Element* out = tensors.out + start(gemm.out, m0 + row) + (n0 + column) * gemm.out.column;
+  Result* out = tensors.out + start(gemm.out, m0 + row) + (n0 + column) * gemm.out.column;
 #pragma unroll
   for (int n = 0; n < SIDE * SIDE; ++n) {
     const int i = n / SIDE, j = n % SIDE;
     if (m0 + row + i < gemm.m && n0 + column + j < gemm.n) {
-      store_one(out + i * gemm.out.row + j * gemm.out.column, sums.result[i][j]);
+      store_one(out + i * gemm.out.row + j * gemm.out.column,
+                gemm.biased(sums.result[i][j], tensors.bias, m0 + row + i, n0 + column + j));
     }
   }
 
@@ -151,10 +153,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for_each_bit(outliers(sums, *a_stage, *b_stage, row, column, k_size), [&](u32 lane, u32 n) {
       const int i = __shfl_sync(FULL_MASK, row, lane) + n / SIDE;
       const int j = __shfl_sync(FULL_MASK, column, lane) + n % SIDE;
-      const float sum =
-          dot<4>(tensors.a + start(gemm.a, m0 + i), tensors.b + start(gemm.b, n0 + j), gemm);
-      Element* target = out + n / SIDE * gemm.out.row + n % SIDE * gemm.out.column;
-      if (lane_index() == lane) store_one(target, sum);
+      const double sum = dot<4>(tensors.a + start(gemm.a, m0 + i),
+                                tensors.b + start(gemm.b, n0 + j), gemm, matrix);
+      Result* target = out + n / SIDE * gemm.out.row + n % SIDE * gemm.out.column;
+      if (lane_index() == lane) store_one(target, gemm.biased(sum, tensors.bias, m0 + i, n0 + j));
     });
   }
 }

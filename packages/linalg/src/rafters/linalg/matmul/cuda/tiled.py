@@ -9,5 +9,5 @@ _TILE, _THREADS = 64, 256
 
 def launches(problem: Problem) -> list[CudaLaunch]:
     grid = {"blocks": problem.tiles(_TILE, _TILE), "threads": _THREADS, "pdl": False}
-    settings = {"Element": problem.dtype}
-    return [launch(problem, "tiled", settings, problem.matrices, gemm(problem), **grid)]
+    settings = {"Element": problem.dtype, "Result": problem.out.dtype}
+    return [launch(problem, "tiled", settings, problem.pointers, gemm(problem), **grid)]

@@ -1,16 +1,20 @@
 """The tiles of wgmma.cu, and the choice among them."""
 
+from math import floor, inf
 from typing import NamedTuple
 
 from rafters.core.backend import gpu
+from rafters.core.device import Gpu
 from rafters.core.integers import ceil_div
-from rafters.core.symbolic import fastest, lift, specialized
+from rafters.core.symbolic import fastest, lift, specialized, unpacked
 from rafters.core.tensor_map import SWIZZLE_BYTES
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
+from rafters.linalg.matmul.cuda import split_k
 from rafters.linalg.matmul.problem import Problem
 
 WARP_ROWS = 16
+_LEAST_CHUNK = 1536  # of a split K. Shorter sums are promoted twice as often.
 _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
 
@@ -30,6 +34,43 @@ class Tile(NamedTuple):
 
 def tile_for(problem: Problem) -> Tile:
     return specialized(fastest(tiles_for(problem), times(problem)))
+
+
+def splits_for(problem: Problem) -> int:
+    splits, time = _best_splits(problem)
+    return splits if time < lift(min, times(problem)) else 1
+
+
+def least_time(problem: Problem) -> float:
+    time: float = lift(min, *times(problem), _best_splits(problem)[1])
+    return time
+
+
+def _best_splits(problem: Problem) -> tuple[int, float]:
+    """Of a float32 product's K, in the largest tiles, and their time. The partial sums take no more
+    memory than the operands."""
+    if not problem.is_float32 or problem.k < 2 * _LEAST_CHUNK:
+        return 1, inf
+    results, operands = problem.out.megabytes, problem.a.megabytes + problem.b.megabytes
+    most = lift(
+        min, problem.k // _LEAST_CHUNK, floor(4 * operands / (split_k.SPLIT_BYTES * results))
+    )
+    tiles = problem.tiles(128, 128)
+    return unpacked(lift(_search_splits, most, tiles, problem.k, results, gpu(problem)))
+
+
+def _search_splits(most: int, tiles: int, k: int, megabytes: float, gpu: Gpu) -> tuple[int, float]:
+    tuned, sms = tuning(gpu, "matmul"), gpu.sm_count
+    best = 1, inf
+    for splits in {min(most, count) for count in (2, 3, 4, sms // tiles, 2 * sms // tiles)} - {
+        0,
+        1,
+    }:
+        each = ceil_div(k, 32 * splits) * tuned.split_stage[0][2] + tuned.split_epilogue
+        time = ceil_div(tiles * splits, sms) * each
+        time += tuned.reduce[0] + tuned.reduce[1] * megabytes * splits
+        best = min(best, (splits, time), key=lambda pair: pair[1])
+    return best
 
 
 def times(problem: Problem) -> tuple[float, ...]:
@@ -63,7 +104,7 @@ def microseconds(problem: Problem, tile: Tile) -> float:
     elif not summed.compensated:
         stage *= tuned.no_kahan
     epilogue = tuned.split_epilogue if problem.is_float32 else tuned.plain_epilogue
-    epilogue *= tile.rows * tile.columns * size / 2**16
+    epilogue *= tile.rows * tile.columns * problem.out.dtype.itemsize / 2**16
     box_rows = problem.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns // tile.cluster)
     products = waves(problem, tile) * (stages * stage + epilogue)
     reads = box_rows * stages * SWIZZLE_BYTES / tuned.l2_bytes_per_us
@@ -79,8 +120,8 @@ def _tile(problem: Problem, rows: int, columns: int) -> Tile:
     """Large tiles pair up and share B, unless that leaves many blocks without rows."""
     down = ceil_div(problem.m, rows)
     cluster = lift(_pair_size, down) if min(rows, columns) >= 128 else 1
-    boxes = columns * problem.dtype.itemsize // SWIZZLE_BYTES
-    store_stages = min(boxes, 2) if summation.fastest(problem).compensated else boxes
+    boxes = columns * problem.out.dtype.itemsize // SWIZZLE_BYTES
+    store_stages = boxes if problem.is_float32 else min(boxes, 2)
     box_rows = (gpu(problem).shared_bytes_per_block - _BARRIER_BYTES) // SWIZZLE_BYTES
     stages = min((box_rows - store_stages * rows) // (rows + columns), _MOST_STAGES)
     return Tile(rows, columns, cluster, stages, store_stages)

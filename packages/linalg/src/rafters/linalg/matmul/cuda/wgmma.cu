@@ -17,6 +17,7 @@ static_assert(!SPLIT || COMPENSATED ||
 
 struct Tensors {
   const void *a, *b;  // read through their maps
+  const Bias* bias;
   Result* out;
   char* scratch;
 };
@@ -144,6 +145,7 @@ __device__ inline void consume(SharedStorage& smem, const Tensors& tensors,
         if (work && lane_index() == 0) atomicAdd(&layout.repair_info(tensors.scratch).work, work);
       }
     }
+    add_bias(acc.result, coord, gemm, tensors.bias);
     const i64 matrix = gemm.offset(coord.matrix, gemm.out);
     const u32 buffers = shared_address(smem.buffers[warp]);
     if constexpr (TMA_STORE) {
@@ -165,7 +167,7 @@ __device__ inline void reduce_group_weights(char* scratch, const Arguments& argu
   for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
        cluster_tile += gridDim.x / CLUSTER) {
     const TileCoord tile = tile_of(cluster_tile, arguments);
-    const u32 rotation = tile.matrix + tile.row / TILE_M + tile.column / TILE_N;
+    const u32 rotation = gemm.unsplit(tile.matrix) + tile.row / TILE_M + tile.column / TILE_N;
     const u32 lane = (lane_index() + rotation) % WARP;
     const auto weight = [&](const ScratchLayout::Scales& scales, u32 first, u32 count, u32 end) {
       const RowScale* row_scales = scales.of(scratch, gemm, tile.matrix);
@@ -183,6 +185,18 @@ __device__ inline void reduce_group_weights(char* scratch, const Arguments& argu
   atomicMax(layout.repair_info(scratch).group_weights + lane_index(), __float_as_uint(max_weight));
 }
 
+// Whether so many sums look risky that bf16x6.cu should take over at once. A lane samples one.
+__device__ inline bool looks_heavy_tailed(char* scratch, const Arguments& arguments) {
+  constexpr int LEAST_RISKY = 6;
+  const Gemm& gemm = arguments.gemm;
+  const auto sample = [&](const ScratchLayout::Scales& scales, i64 size) {
+    return risk(scales.of(scratch, gemm, 0)[size * lane_index() / WARP]);
+  };
+  const float both =
+      sample(arguments.layout.rows, gemm.m) * sample(arguments.layout.columns, gemm.n);
+  return __popc(__ballot_sync(FULL_MASK, both > 1)) >= LEAST_RISKY;
+}
+
 extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
     matmul_wgmma(Tensors tensors, const __grid_constant__ Arguments arguments,
                  const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
@@ -195,6 +209,15 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
   if (produces) prefetch_tensormap(a), prefetch_tensormap(b), prefetch_tensormap(out);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
+  if (SPLIT && arguments.layout.takeover_work) {
+    pdl_wait();
+    if (looks_heavy_tailed(tensors.scratch, arguments)) {
+      if (threadIdx.x == 0 && blockIdx.x == 0) {
+        arguments.layout.repair_info(tensors.scratch).work = arguments.layout.takeover_work;
+      }
+      return;
+    }
+  }
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMERS > 1) setmaxnreg_dec<40>();

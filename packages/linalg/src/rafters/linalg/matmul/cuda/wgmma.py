@@ -1,6 +1,7 @@
 """Launches wgmma.cu, with the kernels that prepare its operands and repair its result."""
 
 from dataclasses import replace
+from math import prod
 
 import torch
 
@@ -11,9 +12,10 @@ from rafters.core.launch import CudaLaunch
 from rafters.core.tensor_map import SWIZZLE_BYTES
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
-from rafters.linalg.matmul.cuda import double, split, tiling
+from rafters.linalg.matmul.cuda import bf16x6, bf16x6_plan, double, split, split_k, tiling
 from rafters.linalg.matmul.cuda.launch import gemm, launch
 from rafters.linalg.matmul.cuda.repack import repacked
+from rafters.linalg.matmul.cuda.scratch import Scratch
 from rafters.linalg.matmul.cuda.tma import TmaView, readable, writable
 from rafters.linalg.matmul.problem import Problem
 
@@ -28,11 +30,8 @@ def refusal(problem: Problem) -> str | None:
 
 
 def launches(problem: Problem) -> list[CudaLaunch]:
-    offsets = split.offsets_of(problem)
     if problem.is_float32:
-        a, b = (TmaView(split.parts_of(x), False) for x in (problem.a, problem.b))
-        product = _launch(problem, offsets, a, b)
-        return [split.split(problem, offsets), product, double.repair(problem, offsets)]
+        return _in_parts(problem)
     copies, operands = [], []
     for x in (problem.a, problem.b):
         if (operand := readable(x)) is None:
@@ -40,15 +39,33 @@ def launches(problem: Problem) -> list[CudaLaunch]:
             copies.append(repack)
             operand = TmaView(copy, False)
         operands.append(operand)
-    return [*copies, _launch(problem, offsets, *operands)]
+    return [*copies, _launch(problem, split.scratch_for(problem), *operands)]
 
 
-def _launch(problem: Problem, offsets: split.Offsets, a: TmaView, b: TmaView) -> CudaLaunch:
+def can_be_taken_over(problem: Problem) -> bool:
+    """By bf16x6.cu, whose idle launch would show in a small product."""
+    return bool(prod(problem.shape) * problem.k >= tuning(problem.gpu, "matmul").takeover_fmas)
+
+
+def _in_parts(problem: Problem) -> list[CudaLaunch]:
+    seen = split_k.in_splits(problem, tiling.splits_for(problem))
+    scratch, takeover = split.scratch_for(seen), []
+    if can_be_taken_over(problem):
+        schedule = bf16x6_plan.schedule_for(seen, may_split=False)
+        work = double.repair_work_in(seen, schedule.microseconds)
+        scratch = split.scratch_for(seen, bf16x6.blocks(seen, schedule), work)
+        takeover = [bf16x6.product(problem, seen, schedule, scratch)]
+    a, b = (TmaView(split.parts_of(x), False) for x in (seen.a, seen.b))
+    found = [split.split(seen, scratch), _launch(seen, scratch, a, b), *takeover]
+    return [*found, double.repair(seen, scratch), *split_k.reduction(problem, seen)]
+
+
+def _launch(problem: Problem, scratch: Scratch, a: TmaView, b: TmaView) -> CudaLaunch:
     tile, out, summed = tiling.tile_for(problem), writable(problem.out), summation.fastest(problem)
     element = a.matrices.dtype
     settings: dict[str, Setting] = {
         "Element": element,
-        "Result": problem.dtype,
+        "Result": problem.out.dtype,
         "SPLIT": problem.is_float32,
         "A_MN_MAJOR": a.mn_major,
         "B_MN_MAJOR": b.mn_major,
@@ -62,7 +79,7 @@ def _launch(problem: Problem, offsets: split.Offsets, a: TmaView, b: TmaView) ->
         "PROMOTE_STEPS": summed.promote_k // _WGMMA_K,
         "COMPENSATED": summed.compensated,
     }
-    a_offset, b_offset = offsets[:2] if problem.is_float32 else (0, 0)
+    a_offset, b_offset = 0, scratch.b_parts if problem.is_float32 else 0
     a_map = a.map(0, tile.rows, a_offset, element == torch.float32)
     b_map = b.map(1, tile.columns // tile.cluster, b_offset, element == torch.float32)
     cluster_m = tile.rows * tile.cluster
@@ -75,18 +92,18 @@ def _launch(problem: Problem, offsets: split.Offsets, a: TmaView, b: TmaView) ->
         "cluster_rows": cluster_rows,
         "tile_columns": ceil_div(problem.n, tile.columns),
         "group_m": min(tuning(problem.gpu, "matmul").raster_rows // cluster_m, cluster_rows),
-        "layout": split.scratch_layout(problem, offsets),
+        "layout": scratch.layout(problem),
     }
-    scratch = offsets.scratch if problem.is_float32 else None
+    pointers = replace(problem, a=a.matrices, b=b.matrices).pointers
     return launch(
         problem,
         "wgmma",
         settings,
-        {"a": a.matrices, "b": b.matrices, "out": problem.out, "scratch": scratch},
+        pointers | {"scratch": scratch.tensor if problem.is_float32 else None},
         fields,
         blocks=ceil_div(cluster_tiles, tiling.waves(problem, tile)) * tile.cluster,
         threads=(tile.rows // 64 + 1) * 4 * WARP,
         shared_bytes=tile.shared_bytes,
         cluster=tile.cluster,
-        maps=(a_map, b_map, out.map(2, tiling.WARP_ROWS) if out else a_map),
+        maps=(a_map, b_map, out.map(3, tiling.WARP_ROWS) if out else a_map),
     )

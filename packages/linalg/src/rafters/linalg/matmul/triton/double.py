@@ -9,9 +9,10 @@ from rafters.linalg.matmul.triton.scales import GROUPS, WEIGHT, outlier_threshol
 
 @triton.jit
 def matmul_double(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
-    repair_info: tl.tensor, shape: tl.tuple, batch: tl.tuple,
+    a: tl.tensor, b: tl.tensor, bias: tl.tensor, out: tl.tensor, a_scales: tl.tensor,
+    b_scales: tl.tensor, repair_info: tl.tensor, shape: tl.tuple, batch: tl.tuple,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, scale_strides: tl.tuple,
+    bias_stride: tl.tensor,
     TILE: tl.constexpr, TILE_K: tl.constexpr, FLAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `repair_info` (a flag per tile of shape FLAGGED), it replaces only NaNs and outliers."""
@@ -41,6 +42,8 @@ def matmul_double(
         of_a = tl.load(a + k * a_strides[1], has_row & inside[None, :], 0.0)
         of_b = tl.load(b + k * b_strides[1], has_column & inside[:, None], 0.0)
         acc = tl.dot(of_a.to(tl.float64), of_b.to(tl.float64), acc, out_dtype=tl.float64)
+    if bias is not None:
+        acc += tl.load(bias + columns * bias_stride, has_column, 0.0).to(tl.float64)
     if repair_info is not None:
         before = tl.load(out, mask, 0.0)
         mask &= (before != before) | (weights[0] * weights[1] > threshold)

@@ -63,7 +63,7 @@ def on_tensor_cores(problem: Problem) -> list[TritonLaunch]:
         seen, copies = replace(problem, a=a, b=b), [of_a, of_b]
     constants = {"ROWS": tile.rows, "COLUMNS": tile.columns, "TILE_K": tile.k_size}
     constants["SEGMENT"] = summation.careful(problem).segment
-    tensors = [*seen.matrices.values(), *extras]
+    tensors = [*seen.pointers.values(), *extras]
     product = TritonLaunch(
         problem.gpu, matmul_mma, tensors, _gemm(seen), constants, tiles, *tile[3:]
     )
@@ -93,7 +93,7 @@ def _double(
     problem: Problem, flagged: tuple[int, ...], extras: list[TensorSpec | None]
 ) -> TritonLaunch:
     tile = tuning(problem.gpu, "matmul").triton_double_tile
-    tensors, programs = [*problem.matrices.values(), *extras], problem.tiles(tile, tile)
+    tensors, programs = [*problem.pointers.values(), *extras], problem.tiles(tile, tile)
     constants: dict[str, Any] = {"TILE": tile, "TILE_K": 16, "FLAGGED": flagged}
     return TritonLaunch(problem.gpu, matmul_double, tensors, _gemm(problem), constants, programs, 4)
 
@@ -121,4 +121,5 @@ def _gemm(problem: Problem) -> list[Scalar]:
         problem.out.batch_sizes,
         *(_strides(x) for x in (problem.a, problem.b, problem.out)),
         tuple(_scale_strides(x) for x in (problem.a, problem.b)),
+        _integer(problem.bias.column_stride, 4) if problem.bias else None,
     ]

@@ -54,9 +54,10 @@ def _split_sum(
 
 @triton.jit
 def matmul_mma(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, a_scales: tl.tensor, b_scales: tl.tensor,
-    repair_info: tl.tensor, shape: tl.tuple, batch: tl.tuple,
+    a: tl.tensor, b: tl.tensor, bias: tl.tensor, out: tl.tensor, a_scales: tl.tensor,
+    b_scales: tl.tensor, repair_info: tl.tensor, shape: tl.tuple, batch: tl.tuple,
     a_strides: tl.tuple, b_strides: tl.tuple, out_strides: tl.tuple, scale_strides: tl.tuple,
+    bias_stride: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE_K: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """With scales, the operands are split. Then it leaves NaN in the elements that need repair, and
@@ -86,5 +87,7 @@ def matmul_mma(
             acc += _plain_sum(a, b, steps, has_row, has_column, first, end, TILE_K)
     else:
         acc = _plain_sum(a, b, steps, has_row, has_column, 0, k_size, TILE_K)
+    if bias is not None:
+        acc += tl.load(bias + columns * bias_stride, has_column, 0.0).to(tl.float32)
     out = addresses(out, matrix, rows, columns, batch, out_strides)
     tl.store(out, acc.to(out.dtype.element_ty), has_row & has_column)
