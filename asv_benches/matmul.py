@@ -23,6 +23,16 @@ class Float16(Tracked, suite="matmul", series="float16"):
         return self.measure()
 
 
+class Skewed(Tracked, suite="matmul", series="skewed"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class Linear(Tracked, suite="matmul", series="linear"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Data(Tracked, suite="matmul", series="data"):
     def setup_cache(self) -> Cases:
         return self.measure()

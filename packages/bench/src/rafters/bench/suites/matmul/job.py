@@ -1,6 +1,7 @@
 """The inputs, the oracle and each implementation's call for one matmul workload."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from rafters.bench.accuracy import matmul_tolerance
 from rafters.bench.backward import BackwardJob
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import backend_of, is_ours
-from rafters.linalg import matmul
+from rafters.linalg import linear, matmul
+from rafters.linalg.matmul.linear import LINEAR
 from rafters.linalg.matmul.ops import MATMUL
 
 
@@ -52,7 +54,7 @@ class Product:
             x.T.contiguous().T if flag else x
             for x, flag in zip(_DATA[data](a, b), column_major, strict=True)
         )
-        self._precision = precision
+        self._precision, self.result_shape = precision, (rows, columns)
 
     def oracle(self) -> Result:
         return torch.mm(*(x.double() for x in self.inputs))
@@ -71,17 +73,38 @@ class Product:
         return lambda a, b: matmul(a, b, precision=precision, backend=backend)
 
 
+class Layer(Product):
+    """With a weight as `nn.Linear` stores it, and a bias."""
+
+    def __init__(self, generator: torch.Generator, **options: Any) -> None:
+        super().__init__(generator, **options)
+        x, b = self.inputs
+        self.inputs = (x, b.T.contiguous(), b[0].clone())
+
+    def oracle(self) -> Result:
+        return torch.nn.functional.linear(*(x.double() for x in self.inputs))
+
+    def kernel(self, backend: str) -> str:
+        return LINEAR.select(self.inputs, (self._precision, None), backend)[0].name
+
+    def call(self, implementation: str) -> Call:
+        if not is_ours(implementation):
+            return torch.nn.functional.linear
+        return partial(linear, backend=backend_of(implementation))
+
+
 class Gradients(BackwardJob):
     """Each is a product, and has a product's bound."""
 
     def __init__(self, product: Product, generator: torch.Generator) -> None:
-        a, b = product.inputs
-        super().__init__(product, generator, (a.shape[0], b.shape[1]), reference="torch")
+        super().__init__(product, generator, product.result_shape, reference="torch")
         self.bound = product.bound
 
 
-def Job(generator: torch.Generator, backward: bool = False, **options: Any) -> Product | Gradients:
-    product = Product(generator, **options)
+def Job(
+    generator: torch.Generator, backward: bool = False, layer: bool = False, **options: Any
+) -> Product | Gradients:
+    product = (Layer if layer else Product)(generator, **options)
     return Gradients(product, generator) if backward else product
 
 

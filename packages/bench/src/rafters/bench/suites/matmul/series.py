@@ -16,6 +16,18 @@ _OBLONGS = [
     (128, 128, 65_536),
     (2048, 50_257, 768),  # GPT-2's logits, whose rows are misaligned
 ]
+_SKEWED = [
+    (8192, 32_768, 128),  # short sums: similarity search
+    (4096, 65_536, 384),
+    (262_144, 256, 256),
+    (256, 256, 200_000),  # long sums: weight gradients
+    (166, 568, 77_774),
+    (768, 768, 32_768),
+    (8, 11_008, 4096),  # thin: small batches
+    (128, 4096, 4096),
+    (109_454, 104, 2240),
+]
+_LAYERS = [(8192, 768, 768), (8192, 3072, 768), (8192, 768, 3072)]  # BERT-base, 32 x 256 tokens
 _DATA = ("uniform", "scaled", "infinity", "lognormal", "heavy")
 _LOOP = {"eager": True, "eager_calls": 1000}
 
@@ -49,6 +61,18 @@ def _backward(shape: tuple[int, int, int], dtype: str) -> Workload:
     )
 
 
+def _layer(product: Workload) -> Workload:
+    label = product.label.removesuffix("-float32") + "-backward" * (
+        "backward" in product.parameters
+    )
+    return replace(product, label=label, parameters={**product.parameters, "layer": True})
+
+
+def _against_cublas(name: str, title: str, *workloads: Workload) -> Series:
+    pair = (OURS, "torch")
+    return Series("matmul", name, title, pair, workloads, "TFLOP/s", rest_seconds=REST_SECONDS)
+
+
 def _series(mode: str, title: str, *more_kernels: str) -> Series:
     kernels = (f"{OURS}:{name}" for name in ("cuda.wgmma", "triton.mma", *more_kernels))
     quick = (1024, 4096) if mode in ("float32", "bfloat16") else ()
@@ -64,44 +88,39 @@ def _series(mode: str, title: str, *more_kernels: str) -> Series:
 
 
 SERIES = (
-    _series("float32", "matmul in true float32", "cuda.double", "cuda.tiled"),
+    _series("float32", "matmul in true float32", "cuda.bf16x6", "cuda.double", "cuda.tiled"),
     _series("tf32", "matmul in TF32"),
     _series("bfloat16", "matmul in bfloat16"),
     _series("float16", "matmul in float16"),
-    Series(
-        "matmul",
+    _against_cublas(
+        "skewed",
+        "matmul in true float32: short sums, long sums and thin operands",
+        *(workload(shape, "float32") for shape in _SKEWED),
+    ),
+    _against_cublas(
+        "linear",
+        "linear in true float32, with a bias",
+        *(_layer(workload(shape, "float32")) for shape in _LAYERS),
+        *(_layer(_backward(shape, "float32")) for shape in _LAYERS),
+    ),
+    _against_cublas(
         "data",
         "matmul in true float32, on other data",
-        (OURS, "torch"),
-        tuple(_on_data(side, data) for side in (1024, 4096) for data in _DATA),
-        "TFLOP/s",
-        rest_seconds=REST_SECONDS,
+        *(_on_data(side, data) for side in (1024, 4096) for data in _DATA),
     ),
-    Series(
-        "matmul",
+    _against_cublas(
         "backward",
         "matmul, backward",
-        (OURS, "torch"),
-        (
-            _backward((1024, 1024, 1024), "float32"),
-            _backward((4096, 4096, 4096), "float32"),
-            _backward((16_384, 3072, 768), "float32"),  # a layer of an MLP
-            _backward((2048, 50_257, 768), "bfloat16"),
-        ),
-        "TFLOP/s",
-        rest_seconds=REST_SECONDS,
+        _backward((1024, 1024, 1024), "float32"),
+        _backward((4096, 4096, 4096), "float32"),
+        _backward((16_384, 3072, 768), "float32"),  # a layer of an MLP
+        _backward((2048, 50_257, 768), "bfloat16"),
     ),
-    Series(
-        "matmul",
+    _against_cublas(
         "loop",
         "matmul in a Python loop of 1000 calls",
-        (OURS, "torch"),
-        (
-            *(workload((n, n, n), "float32", "-float32", **_LOOP) for n in (256, 1024, 4096)),
-            *(workload((n, n, n), "bfloat16", "-bfloat16", **_LOOP) for n in (256, 1024, 2048)),
-        ),
-        "TFLOP/s",
-        rest_seconds=REST_SECONDS,
+        *(workload((n, n, n), "float32", "-float32", **_LOOP) for n in (256, 1024, 4096)),
+        *(workload((n, n, n), "bfloat16", "-bfloat16", **_LOOP) for n in (256, 1024, 2048)),
     ),
     Series(
         "matmul",
