@@ -3,6 +3,7 @@
 import itertools
 from math import prod
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,11 +30,17 @@ def strides_for(draw, sizes):
 
 
 @settings(max_examples=few_or_all(100, 1000))
-@given(st.data(), st.tuples(*[st.integers(1, 6)] * 3), st.sampled_from([2, 4]), st.integers(0, 3))
+@given(
+    st.data(),
+    st.tuples(*[st.integers(1, 6) | st.just(16)] * 3),
+    st.sampled_from([2, 4]),
+    st.integers(0, 3),
+)
 def test_aligned_packs_put_each_element_where_it_is_read(data, extents, itemsize, phase):
     strides = data.draw(strides_for(extents))
     extents = extents if min(strides) <= 1 else (*extents[:2], 1)
-    layout, origin = layout_of(strides, extents, itemsize), phase * itemsize
+    across = data.draw(st.sampled_from([None, 0, 1]))
+    layout, origin = layout_of(strides, extents, itemsize, across), phase * itemsize
     (run, runs, stacks), shared = layout.levels, {}
     for i, j in itertools.product(range(runs.size), range(stacks.size)):
         source = origin + i * runs.stride + j * stacks.stride
@@ -79,3 +86,15 @@ def test_a_plan_covers_the_rows_and_fits(data, gpu, sizes, itemsize, inputs, is_
         assert plan.splits <= gpu.largest_cluster
         assert plan.at_once == plan.groups
     assert resident >= (plan.at_once * plan.splits if plan.splits > 1 and not plan.clustered else 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "across"),
+    [
+        (Shape(380_856, (96, 1), ((96, 1, 0), (1, 380_856, 0)), 2, 2), 0),
+        (Shape(128, (504, 215), ((1, 128, 64_512), (504, 1, 64_512)), 2, 2), 1),
+    ],
+)
+def test_a_transposing_read_spreads_over_eight_banks(shape, across):
+    (layout,) = plan_of(shape, H100, tuning(H100, "softmax")).layouts
+    assert len({lane * layout.shared_strides[across] // 4 % 32 for lane in range(32)}) >= 8

@@ -24,6 +24,9 @@ def launch_all():
         x = torch.randn(width * 99 + 1).half().cuda()[1:].view(width, 33, 3)
         for view in (x.transpose(0, 1), x.flatten(1).T, x.view(33, 3, width).mT):
             SOFTMAX.call((view,), (1, 1.0, x.dtype), backend)
+    x = torch.randn(1501, 96).half().cuda()  # its rows are padded in shared memory
+    for view in (x.T, x.view(19, 79, 96).mT):
+        SOFTMAX.call((view,), (1, 1.0, x.dtype), "cuda.box")
     x = torch.randn(1, 20_001, 21).cuda()  # too long for a cluster
     SOFTMAX.call((x,), (1, 1.0, x.dtype), "cuda.box")
     x = torch.randn(3, 70_001).cuda()

@@ -22,14 +22,17 @@ class Layout(NamedTuple):
     shared_bytes: int
 
 
-def layout_of(strides: Dims, extents: Dims, itemsize: int) -> Layout:
-    """If no stride is 0 or 1, an extent must be 1."""
+def layout_of(strides: Dims, extents: Dims, itemsize: int, across: int | None) -> Layout:
+    """If no stride is 0 or 1, an extent must be 1. A warp's lanes read `across` that dimension, so
+    it is padded where they would share a few banks."""
     levels, shared_strides = [Level(itemsize, itemsize)], [0, 0, 0]
     span = run = itemsize  # in shared memory: of all the levels so far, and of the first
     for stride, d in sorted([(strides[d] * itemsize, d) for d in range(3)]):
         if not stride or extents[d] == 1:
             continue
-        if stride != levels[-1].stride * levels[-1].size:
+        merged = levels[-1].pitch * levels[-1].size
+        conflicts = d == across and merged % 32 == 0 and merged > 32
+        if conflicts or stride != levels[-1].stride * levels[-1].size:
             levels.append(Level(stride, _pitch(span, stride)))
         stride, pitch, weights, size = levels[-1]
         levels[-1] = Level(

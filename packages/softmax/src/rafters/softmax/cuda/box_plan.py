@@ -87,7 +87,17 @@ def _has_runs(shape: Shape) -> bool:
 
 
 def _layouts(shape: Shape, columns: int, sides: tuple[int, int]) -> tuple[Layout, ...]:
-    return tuple([layout_of(x, (columns, *sides), shape.itemsize) for x in shape.strides[:-1]])
+    extents, inputs = (columns, *sides), shape.strides[:-1]
+    return tuple([layout_of(x, extents, shape.itemsize, _across(shape, x)) for x in inputs])
+
+
+def _across(shape: Shape, strides: Dims) -> int | None:
+    """The dimension along which lanes that write neighbours step through an input; None if they
+    read neighbours too."""
+    column = shape.strides[-1][0]
+    if column != 1 and strides[1] != 1:
+        return 1
+    return 0 if column < WARP and strides[0] != column else None
 
 
 def _fitting(shape: Shape, gpu: Gpu, tile: Tile) -> int:

@@ -38,11 +38,14 @@ def is_preferred(problem: Problem) -> bool:
 
 def has_wide_accesses(problem: Problem) -> bool:
     """Whether neighbouring lanes access neighbouring words, or rows so short that L1 makes up."""
-    size = problem.dtypes[0].itemsize
-    if problem.width <= tuning(problem.gpu, "softmax").columns_any_layout_width:
+    size, tuned = problem.dtypes[0].itemsize, tuning(problem.gpu, "softmax")
+    run = problem.output.batch_sizes[0] * size  # the bytes of the rows that lie side by side
+    if problem.width <= tuned.columns_any_layout_width:
+        if run < _SECTOR_BYTES and problem.width >= tuned.columns_part_sector_width:
+            return False
         return size == 4 or problem.width * _rows_of_a_thread(problem) > 4
     is_side_by_side = all(x.batch_strides[0] <= 1 for x in problem.tensors)
-    return is_side_by_side and _rows_of_a_thread(problem) * size >= 4
+    return is_side_by_side and _rows_of_a_thread(problem) * size >= 4 and 2 * run >= _SECTOR_BYTES
 
 
 def _rows_of_a_thread(problem: Problem) -> int:
