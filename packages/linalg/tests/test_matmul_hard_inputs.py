@@ -97,7 +97,7 @@ class TestHalvesOnTheCpu:
             torch.randn(1, 256, 64).to(dtype).expand(64, -1, -1),
             torch.randn(64, 64, 1).to(dtype),
         )
-        with switches(), torch.profiler.profile(profile_memory=True) as profile:
+        with switches(), torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
             result = matmul(a, b)
         assert 0 < max(event.cpu_memory_usage for event in profile.events()) < a.numel() / 2
         assert_near(result, a, b)
