@@ -24,7 +24,7 @@ from harness import (
     run_python,
 )
 from rafters.linalg import hadamard_quantize, hadamard_rotate, hadamard_transform
-from rafters.linalg.hadamard import ops
+from rafters.linalg.hadamard import matrices, ops
 
 
 def gradient(function, x, grad):
@@ -69,6 +69,13 @@ def test_function_transforms():
     torch.testing.assert_close(jacobian.T, hadamard_rotate(torch.eye(44, device=DEVICE)))
     quantize = partial(hadamard_quantize, group_size=4, pow2_scale=True)
     assert torch.equal(torch.vmap(quantize)(x)[1], quantize(x)[1])
+
+
+def test_a_default_base_can_be_built_inside_a_transform():
+    x = normal(24)
+    matrices.default_base.cache_clear()
+    slopes = torch.func.grad(lambda x: hadamard_rotate(x).sum())(x)
+    torch.testing.assert_close(slopes, hadamard_rotate(torch.ones_like(x), inverse=True))
 
 
 @each_family

@@ -74,10 +74,10 @@ def default_order(size: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def default_base(order: int) -> Table:
-    matrix = torch.from_numpy(_matrix(order))
-    matrix = matrix.float() if order <= _LARGEST_FLOAT_BASE else matrix
-    entries = matrix.numpy().tobytes()
-    return Table("default base", matrix.dtype, (order, order), (order, 1), entries=entries)
+    is_float = order <= _LARGEST_FLOAT_BASE
+    entries = _matrix(order).astype(np.float32 if is_float else np.int8, copy=False).tobytes()
+    dtype = torch.float32 if is_float else torch.int8
+    return Table("default base", dtype, (order, order), (order, 1), entries=entries)
 
 
 def _matrix(order: int) -> Matrix:
