@@ -9,10 +9,14 @@ from torch.amp.autocast_mode import is_autocast_available
 from rafters.core.backend import KERNEL_DTYPES
 
 
+def device_type(x: torch.Tensor) -> str:
+    return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
+
+
 def cast_down(*tensors: Any) -> tuple[Any, ...]:
     """In autocast's dtype, if it is on for the first one's device. The arguments are unchecked."""
     if isinstance(first := tensors[0], torch.Tensor):
-        kind = "cuda" if first.is_cuda else first.device.type
+        kind = device_type(first)
         if kind != "meta" and torch.is_autocast_enabled(kind):
             dtype = torch.get_autocast_dtype(kind)
             return tuple([_cast(x, dtype) for x in tensors])

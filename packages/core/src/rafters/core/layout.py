@@ -54,11 +54,6 @@ class TensorSpec:
         return tuple(s * (size > 1) for size, s in zip(self.shape, self.strides, strict=True))
 
     @property
-    def span(self) -> int:
-        """The elements from its first to past its last, gaps included."""
-        return 1 + sum((size - 1) * s for size, s in zip(self.shape, self.strides, strict=True))
-
-    @property
     def has_packed_rows(self) -> bool:
         """Whether the last axis is dense, and it and all other steps are multiples of 16 bytes."""
         *outer, column = self.steps
@@ -84,6 +79,11 @@ class TensorSpec:
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod([max(n, 1) for n in shape[axis + 1 :]]) for axis in range(len(shape)))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from the first through the last, gaps included. No size may be 0."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def without(values: Sequence[_T], axis: int) -> tuple[_T, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rafters.core.checks import check_tensor
+from rafters.core.layout import span
 from rafters.core.plan_cache import Tensors
 from rafters.core.symbolic import lift
 
@@ -65,8 +66,7 @@ def _steps(x: torch.Tensor) -> list[int]:
 
 def _extent(x: torch.Tensor) -> int:
     """The bytes from its first element through its last."""
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.dtype.itemsize if x.numel() else 0
+    return span(x.shape, x.stride()) * x.dtype.itemsize if x.numel() else 0
 
 
 def _may_overlap_itself(x: torch.Tensor) -> bool:

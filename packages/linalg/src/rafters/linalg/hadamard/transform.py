@@ -15,7 +15,7 @@ from rafters.linalg.hadamard.matrices import default_order, is_known
 LEAST_AMAX = 1e-4
 CODE_LIMITS = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 _LARGEST_BASE = 32_768
-_LARGEST_CHEAP_BASE = 192  # every GPU multiplies by it on the tensor cores
+LARGEST_TENSOR_BASE = 192  # every GPU multiplies by it on the tensor cores
 _ORDINARY_SCALES = (2.0**-80, 2.0**80)
 
 
@@ -119,6 +119,6 @@ def _has_matrix(size: int, largest_base: int) -> bool:
 
 
 def _cheap_block_sizes(width: int) -> list[int]:
-    odd_parts = range(1, _LARGEST_CHEAP_BASE // 4 + 1, 2)
+    odd_parts = range(1, LARGEST_TENSOR_BASE // 4 + 1, 2)
     sizes = {odd << bits for odd in odd_parts for bits in range(width.bit_length())}
-    return sorted(n for n in sizes if width % n == 0 and _has_matrix(n, _LARGEST_CHEAP_BASE)) or [1]
+    return sorted(n for n in sizes if width % n == 0 and _has_matrix(n, LARGEST_TENSOR_BASE)) or [1]

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from rafters.core.backend import AUTO
 from rafters.core.checks import FLOAT_DTYPES
+from rafters.core.operator import is_distributed
 from rafters.linalg.matmul.linear import linear
 
 
@@ -44,5 +45,5 @@ def _is_dense_float(x: object) -> bool:
 
 
 def _is_ordinary(weight: Tensor) -> bool:
-    is_known = type(weight) in (nn.Parameter, Tensor) or hasattr(weight, "device_mesh")
+    is_known = type(weight) in (nn.Parameter, Tensor) or is_distributed(weight)
     return is_known and _is_dense_float(weight)

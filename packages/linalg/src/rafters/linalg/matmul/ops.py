@@ -1,5 +1,6 @@
 """The public function, its registration with PyTorch, and its derivative."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -129,41 +130,28 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
 
 
 tf32_switch = float32_matmul_precision_getter("cuda")
+_operator = partial(Operator, table=dispatch.TABLE, axes=_axes, setting=tf32_switch)
+_product = partial(_operator, reference=reference.product, setup_context=_save, backward=_backward)
 
-MATMUL = Operator(
+MATMUL = _product(
     "matmul",
     "(Tensor a, Tensor b, str precision, str backend) -> Tensor",
-    table=dispatch.TABLE,
     check=checks.check_matmul,
     describe=lambda a, b, precision: describe(a, b, None, precision),
     fake=lambda a, b, _: a.new_empty(checks.matmul_shape(a.shape, b.shape)),
-    reference=reference.product,
-    axes=_axes,
-    setup_context=_save,
-    backward=_backward,
-    setting=tf32_switch,
 )
-MATMUL_DTYPE = Operator(
+MATMUL_DTYPE = _product(
     "matmul_dtype",
     "(Tensor a, Tensor b, str precision, ScalarType out_dtype, str backend) -> Tensor",
-    table=dispatch.TABLE,
     check=checks.check_matmul_dtype,
     describe=lambda a, b, *options: describe(a, b, None, *options),
     fake=lambda a, b, _, dtype: a.new_empty(checks.matmul_shape(a.shape, b.shape), dtype=dtype),
-    reference=reference.product,
-    axes=_axes,
-    setup_context=_save,
-    backward=_backward,
-    setting=tf32_switch,
 )
-MATMUL_OUT = Operator(
+MATMUL_OUT = _operator(
     "matmul_out",
     "(Tensor a, Tensor b, Tensor(a!) out, str precision, str backend) -> ()",
-    table=dispatch.TABLE,
     check=checks.check_matmul_out,
     describe=describe,
     fake=lambda *_: None,
     reference=reference.product_into,
-    axes=_axes,
-    setting=tf32_switch,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rafters.core.autocast import without_autocast
+from rafters.core.autocast import device_type, without_autocast
 from rafters.core.precision import torch_rounds_float32
 from rafters.core.torch_private import is_transformed
 
@@ -16,7 +16,7 @@ def product(a: Tensor, b: Tensor, precision: str, out_dtype: torch.dtype | None 
 
 
 def product_into(a: Tensor, b: Tensor, out: Tensor, precision: str) -> None:
-    is_direct = _working_dtype(_device_type(a), a.dtype, precision, out.dtype) == a.dtype
+    is_direct = _working_dtype(device_type(a), a.dtype, precision, out.dtype) == a.dtype
     if is_direct and out.is_contiguous() and a.ndim > 1:  # it would resize a vector's
         torch.matmul(a, b, out=out)
     else:
@@ -41,7 +41,7 @@ def _accurately(
 ) -> Tensor:
     """The result is contiguous."""
     first = tensors[0]
-    kind = _device_type(first)
+    kind = device_type(first)
     if kind != "meta" and torch.is_autocast_enabled(kind):
         with without_autocast(first):
             return _accurately(function, tensors, precision, dtype)
@@ -49,10 +49,6 @@ def _accurately(
     if working == first.dtype:
         return function(*tensors).contiguous()
     return function(*[_widened(x, working) for x in tensors]).to(dtype).contiguous()
-
-
-def _device_type(x: Tensor) -> str:
-    return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
 
 
 def _working_dtype(

@@ -9,7 +9,7 @@ from rafters.core.backend import gpu
 from rafters.core.clear import clearing
 from rafters.core.compiler import Setting
 from rafters.core.launch import CudaLaunch
-from rafters.core.layout import TensorSpec
+from rafters.core.layout import TensorSpec, span
 from rafters.core.symbolic import lift, unpacked
 from rafters.core.tuning import tuning
 from rafters.softmax.cuda import columns
@@ -69,7 +69,8 @@ def _arguments(problem: Problem, plan: BoxPlan) -> tuple[list[Field], int]:
             path = f"layouts[{t}].levels[{i}]"
             fields += i64(**{path: {"stride": level.stride}})
             fields += u32(**{path: {"pitch": level.pitch, "weights": level.weights}})
-        fields += i64(**{f"layouts[{t}]": {"span": problem.tensors[t].span}})
+        x = problem.tensors[t]
+        fields += i64(**{f"layouts[{t}]": {"span": span(x.shape, x.strides)}})
         runs = lift(min, layout.levels[1].size, lift(max, plan.threads // layout.packs // 8, 1) * 8)
         rest: dict[str, Any] = {"shared_strides": layout.shared_strides, "start": start}
         rest |= {"runs_at_once": _divisor(runs), "lanes": _divisor(plan.threads // runs)}

@@ -45,14 +45,14 @@ struct Pipeline {
   }
 };
 
-// Stages that both TMA and the producer's threads write. An arrival orders only its own thread's
-// accesses, so every thread arrives: producers with `producer_commit`, after `producer_wait` and
-// their writes, and consumers with `consumer_release`.
+// Stages that the producer's threads write, and TMA too if it `has_tma`. An arrival orders only its
+// own thread's accesses, so every thread arrives: producers with `producer_commit`, after
+// `producer_wait` and their writes, and consumers with `consumer_release`.
 template <int STAGES>
 struct PerThreadPipeline : Pipeline<STAGES> {
-  __device__ void init(u32 consumer_threads, u32 producer_threads) {
+  __device__ void init(u32 consumer_threads, u32 producer_threads, bool has_tma = true) {
     for (int i = 0; i < STAGES; ++i) {
-      this->full[i].init(1 + producer_threads), this->empty[i].init(consumer_threads);
+      this->full[i].init(has_tma + producer_threads), this->empty[i].init(consumer_threads);
     }
   }
 

@@ -10,6 +10,7 @@ from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, next_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
+from rafters.linalg.hadamard.passes import Pass
 from rafters.linalg.hadamard.problem import Problem
 from rafters.linalg.hadamard.transform import Quantizer
 
@@ -17,7 +18,15 @@ _THREADS = 256
 _MOST_FOR_A_WARP = 2048
 
 
-def launch(problem: Problem, quantizer: Quantizer, source: TensorSpec) -> CudaLaunch:
+def following(last: Pass) -> list[CudaLaunch]:
+    """The quantisation, if the call has one that its last pass leaves undone."""
+    quantizer = last.problem.quantizer
+    return (
+        [_launch(last.problem, quantizer, last.target)] if quantizer and not last.quantizer else []
+    )
+
+
+def _launch(problem: Problem, quantizer: Quantizer, source: TensorSpec) -> CudaLaunch:
     size = quantizer.group_size
     pack, groups = gcd(16 // problem.x.dtype.itemsize, size), prod(source.shape) // size
     lanes = min(next_power_of_two(size // pack), WARP) if size <= _MOST_FOR_A_WARP else _THREADS

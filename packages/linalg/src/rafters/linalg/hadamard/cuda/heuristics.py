@@ -11,9 +11,9 @@ from rafters.core.integers import ceil_div, clamp, log2, round_up
 from rafters.core.tuning import tuning
 from rafters.linalg.hadamard.cuda.schedule import Schedule, part_size, shared_bytes
 from rafters.linalg.hadamard.passes import Pass
+from rafters.linalg.hadamard.transform import LARGEST_TENSOR_BASE
 
 _LARGEST_TILE = 1 << 16
-_LARGEST_TENSOR_BASE = 192
 _STATIC_SHARED_BYTES = 16
 
 
@@ -67,7 +67,7 @@ def _first_round_shape(work: Pass, cluster: int) -> tuple[int, int]:
 
 def _with_tensor_base(work: Pass) -> Iterator[Schedule]:
     order, bits = work.order, work.bits
-    if work.source.dtype.itemsize != 2 or bits == 0 or order % 4 or order > _LARGEST_TENSOR_BASE:
+    if work.source.dtype.itemsize != 2 or bits == 0 or order % 4 or order > LARGEST_TENSOR_BASE:
         return
     # A thread holds a quarter of the base's rows, so a larger base leaves it fewer columns.
     most_for_16_slots = 12 if work.signs else 28

@@ -68,10 +68,7 @@ def refusal(scheduled: _Scheduled) -> str | None:
 
 def launches(scheduled: _Scheduled) -> list[CudaLaunch]:
     found = [tile.launch(work, schedule) for work, schedule in scheduled if schedule]
-    last = scheduled[-1][0]
-    if (quantizer := last.problem.quantizer) and not last.quantizer:
-        found.append(groups.launch(last.problem, quantizer, last.target))
-    return found
+    return [*found, *groups.following(scheduled[-1][0])]
 
 
 def _spread(problem: Problem) -> int:

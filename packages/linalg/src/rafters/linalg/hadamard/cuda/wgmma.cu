@@ -8,6 +8,7 @@
 // Blocks are persistent. While they multiply one tile, the next waits in registers.
 #include <rafters/ptx/wgmma.cuh>
 
+#include "butterflies.cuh"
 #include "epilogue.cuh"
 
 constexpr int COLUMNS = SEGMENTS << BITS, STEPS = (ORDER + 15) / 16, WORDS = (STEPS + 3) / 4;
@@ -103,25 +104,11 @@ struct Prefetched {
   }
 };
 
-// The stages between values STRIDE apart, and twice that, up to but without END.
-template <int STRIDE, int END, int N>
-__device__ void stages(float (&values)[N]) {
-  if constexpr (STRIDE < END) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (i & STRIDE) continue;
-      const float low = values[i], high = values[i + STRIDE];
-      values[i] = low + high, values[i + STRIDE] = low - high;
-    }
-    stages<2 * STRIDE, END>(values);
-  }
-}
-
 // A thread holds pairs of columns, 8 apart. After their stages its quad trades pairs, so that each
 // thread has 8 neighbours for the two stages that are left.
 __device__ inline void finish_rows(const Tile& tile, Acc& acc, u32 row) {
-  stages<1, 2>(acc.values);
-  stages<4, (1 << BITS) / 2>(acc.values);
+  constexpr u32 BELOW = 2;  // the bit of a value's number that selects its row
+  butterflies<Round<Acc::SIZE - 1>, (1 << BITS) / 2 - 1 - BELOW>(acc.values);
 #pragma unroll
   for (int n = 0; n < COLUMNS / 16; ++n) {
     const int below = n % 2, first = n / 2 * 32;
@@ -136,7 +123,7 @@ __device__ inline void finish_rows(const Tile& tile, Acc& acc, u32 row) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) values[2 * j + odd] = __uint_as_float(words[j]);
     }
-    stages<2, 8>(values);
+    butterflies<Packs, 6>(values);
     const u32 own_row = row + 8 * below, column = first % (1 << BITS) + threadIdx.x % 4 * 8;
     const u32 origin = (first >> BITS) * SEGMENT + (min(own_row, ORDER - 1u) << BITS) + column;
     Epilogue<Packs, 1>(tile).take(0, values, origin, own_row < ORDER);

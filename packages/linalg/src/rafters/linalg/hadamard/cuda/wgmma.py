@@ -35,15 +35,11 @@ def launches(problem: Problem) -> list[CudaLaunch]:
     segments, threads = columns >> work.bits, 128 * warpgroups
     schedule = Schedule((7,), 0, segments, threads, persistent=True, blocks_per_sm=blocks_per_sm)
     launch = tile.launch(work, schedule)
-    found = [
-        replace(
-            launch,
-            source=Path(__file__).with_suffix(".cu"),
-            kernel="hadamard_wgmma",
-            pointers={**launch.pointers, "tile_counter": None},
-            shared_bytes=2 * round_up(work.order, 16) * columns * 2,
-        )
-    ]
-    if problem.quantizer:
-        found.append(groups.launch(problem, problem.quantizer, work.target))
-    return found
+    rotation = replace(
+        launch,
+        source=Path(__file__).with_suffix(".cu"),
+        kernel="hadamard_wgmma",
+        pointers={**launch.pointers, "tile_counter": None},
+        shared_bytes=2 * round_up(work.order, 16) * columns * 2,
+    )
+    return [rotation, *groups.following(work)]

@@ -225,9 +225,8 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 2) * WARPGROUP, 1)
     if (!arguments.layout.is_taken_over(tensors.scratch)) return;
   }
   if (threadIdx.x == 0) {
-    // No thread arrives on behalf of TMA.
-    smem.raw.init(CONSUMERS * WARPGROUP, WARPGROUP - 1);
-    smem.split.init(CONSUMERS * WARPGROUP, WARPGROUP - 1);
+    smem.raw.init(CONSUMERS * WARPGROUP, WARPGROUP, /*has_tma=*/false);
+    smem.split.init(CONSUMERS * WARPGROUP, WARPGROUP, /*has_tma=*/false);
   }
   if (warp == 1) smem.repair_info.clear();
   __syncthreads();

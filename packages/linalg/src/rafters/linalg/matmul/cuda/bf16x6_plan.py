@@ -10,7 +10,7 @@ from rafters.core.integers import bucket, ceil_div, round_up
 from rafters.core.symbolic import lift, unpacked
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
-from rafters.linalg.matmul.cuda.split_k import SPLIT_BYTES
+from rafters.linalg.matmul.cuda.split_k import SPLIT_BYTES, reduction_microseconds
 from rafters.linalg.matmul.problem import Matrices, Problem
 
 TILE_M, TILE_K = 128, 32
@@ -81,5 +81,5 @@ def _schedules(shape: _Shape, gpu: Gpu) -> Iterator[Schedule]:
                 each = ceil_div(shape.k, splits * TILE_K) * step + epilogue
                 time = ((ceil_div(tiles * splits, sms) * each) ** 4 + memory**4) ** 0.25
                 if splits > 1:
-                    time += tuned.reduce[0] + tuned.reduce[1] * 4e-6 * results * splits
+                    time += reduction_microseconds(gpu, splits, 4e-6 * results)
                 yield Schedule(swaps, width, splits, tuned.bf16x6_start + time)

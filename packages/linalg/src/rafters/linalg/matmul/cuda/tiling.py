@@ -61,16 +61,15 @@ def _best_splits(problem: Problem) -> tuple[int, float]:
 
 def _search_splits(most: int, tiles: int, k: int, megabytes: float, gpu: Gpu) -> tuple[int, float]:
     tuned, sms = tuning(gpu, "matmul"), gpu.sm_count
-    best = 1, inf
-    for splits in {min(most, count) for count in (2, 3, 4, sms // tiles, 2 * sms // tiles)} - {
-        0,
-        1,
-    }:
-        each = ceil_div(k, 32 * splits) * tuned.split_stage[0][2] + tuned.split_epilogue
-        time = ceil_div(tiles * splits, sms) * each
-        time += tuned.reduce[0] + tuned.reduce[1] * megabytes * splits
-        best = min(best, (splits, time), key=lambda pair: pair[1])
-    return best
+
+    def time(splits: int) -> float:
+        each: float = ceil_div(k, 32 * splits) * tuned.split_stage[0][2] + tuned.split_epilogue
+        reduction = split_k.reduction_microseconds(gpu, splits, megabytes)
+        return ceil_div(tiles * splits, sms) * each + reduction
+
+    counts = {min(most, count) for count in (2, 3, 4, sms // tiles, 2 * sms // tiles)}
+    options = [(splits, time(splits)) for splits in counts if splits > 1]
+    return min(options, key=lambda option: option[1], default=(1, inf))
 
 
 def times(problem: Problem) -> tuple[float, ...]:
