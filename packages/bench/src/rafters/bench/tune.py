@@ -54,7 +54,7 @@ def refit(chosen: Sequence[Series], gpu: Gpu, containing: str) -> Iterator[str]:
 def _numbers(name: str, holder: Any, level: int = 0) -> Iterator[tuple[str, Any, Any]]:
     """Integers in a table's own columns are its keys, and stay."""
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(value, list):
+        if isinstance(value, list | dict):
             yield from _numbers(f"{name}.{key}", value, level + 1)
         elif type(value) is float or (type(value) is int and level in (0, 3)):
             yield f"{name}.{key}", holder, key
