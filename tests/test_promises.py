@@ -17,7 +17,7 @@ from rafters.core import backends
 from rafters.core.operator import _operators
 
 ON_GPU = DEVICE == "cuda"
-PRODUCTS, ONLY_FLOAT32 = (linalg.matmul, linalg.linear), (".double", ".bf16x6")
+PRODUCTS, ONLY_FLOAT32 = (linalg.matmul, linalg.linear), (".double", ".fp16x3", ".bf16x6")
 # Each is registered by the same code as another case: another rank, or the softmax.
 TRACED_LIKE_ANOTHER = {
     *("log_softmax", "na1d", "na3d", "natten2d", "hadamard_rotate with a large base"),

@@ -30,6 +30,7 @@ SMALL_AMPERE = Gpu(0, (8, 6), sm_count=108, threads_per_sm=1536, shared_bytes_pe
 _NEEDS = {
     "cuda.cluster": Feature.CLUSTERS,
     "cuda.wgmma": Feature.WGMMA,
+    "cuda.fp16x3": Feature.WGMMA,
     "cuda.bf16x6": Feature.WGMMA,
     "cuda.double": Feature.FP64_MMA,
 }

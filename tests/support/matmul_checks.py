@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import DEVICE, assert_same_bits, normal, on_backend, poison_next
-from rafters.bench.accuracy import relative_error
+from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.linalg import matmul
 
 MODES = {
@@ -16,7 +16,7 @@ MODES = {
     "bfloat16": (torch.bfloat16, "fp32"),
 }
 SPLITTING = ("cuda.wgmma", "triton.mma")
-KERNELS = (*SPLITTING, "cuda.bf16x6", "cuda.double", "cuda.tiled", "triton.double")
+KERNELS = (*SPLITTING, "cuda.fp16x3", "cuda.bf16x6", "cuda.double", "cuda.tiled", "triton.double")
 LEAST_SPLIT_DEPTH = 256
 OUTLIER_GROUPS = 32
 """A result with fewer rows and columns is all outliers, and shows nothing of the split product."""
@@ -99,6 +99,13 @@ def check(a, b, backend, mode="float32"):
     assert_same_bits(b, before[1])
     assert_near(result, a, b, precision, is_ours=backend not in ("auto", "torch"))
     return result
+
+
+def check_against_cublas(a, b, backend):
+    exact = a.double() @ b.double()
+    bound = matmul_tolerance(relative_error(a @ b, exact), a.dtype, "fp32")
+    error = relative_error(check(a, b, backend), exact)
+    assert error <= bound, f"{error / bound:.3g} times the bound, for {a.shape} and {b.shape}"
 
 
 @contextlib.contextmanager

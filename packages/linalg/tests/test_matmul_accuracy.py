@@ -1,7 +1,7 @@
 """float32 is as accurate as cuBLAS's, whatever PyTorch's switches say.
 
-The exception is a sum of mixed signs in which one term dwarfs all others. On an H100, `cuda.wgmma`
-and `triton.mma` leave up to 3 such elements in 10,000 over their bound, by up to 2 times, and the
+The exception is a sum of mixed signs in which one term dwarfs all others. On an H100, the kernels
+with float16 parts leave up to 3 such elements in 10,000 over their bound, by up to 2 times, and the
 largest error is up to 1.2 times its bound.
 """
 
@@ -9,17 +9,19 @@ import pytest
 import torch
 
 from harness import DEVICE, assert_same_bits, each
-from matmul_checks import DATA, KERNELS, OUTLIER_GROUPS, check, operands, torch_rounding
-from rafters.bench.accuracy import matmul_tolerance, relative_error
+from matmul_checks import (
+    DATA,
+    KERNELS,
+    OUTLIER_GROUPS,
+    check,
+    check_against_cublas,
+    operands,
+    torch_rounding,
+)
+from rafters.bench.accuracy import relative_error
 from rafters.linalg import matmul
 
 each_data = pytest.mark.parametrize("data", DATA)
-
-
-def check_against_cublas(a, b, backend):
-    exact = a.double() @ b.double()
-    bound = matmul_tolerance(relative_error(a @ b, exact), a.dtype, "fp32")
-    assert relative_error(check(a, b, backend), exact) <= bound
 
 
 @pytest.mark.sweep
@@ -57,6 +59,19 @@ def test_large_results_are_too(backend, data):
         for k in (512, 1024, 1536, 2048, 4096, 16_384):
             check_against_cublas(*operands(*shape, k, data=data), backend)
     check_against_cublas(*operands(1024, 1024, 65_536, data=data), backend)
+
+
+@each(["cuda.wgmma", "cuda.fp16x3"])
+@pytest.mark.parametrize("k", [96, 512, 1024, 1600])
+def test_the_exception_for_mixed_signs(backend, k):
+    """Sharp attention weights, and a matrix near the identity."""
+    a, b = operands(2048, 2048, k)
+    identity = torch.eye(k, device=DEVICE)[torch.arange(2048) % k]
+    for left in ((8 * a).softmax(-1), identity + a / 10_000):
+        error = (matmul(left, b, backend=backend) - left.double() @ b.double()).abs()
+        shares = error / (left.abs() @ b.abs()) * 2**24 / max(8, k**0.5 / 4)
+        assert shares.max() < 2
+        assert (shares > 1).float().mean() < 3e-4
 
 
 @each(KERNELS)

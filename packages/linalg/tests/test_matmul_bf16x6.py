@@ -11,8 +11,8 @@ from harness import H100, assert_same_bits, each, few_or_all, normal, run_launch
 from matmul_checks import assert_near, check, operands
 from rafters.bench.accuracy import relative_error
 from rafters.linalg import matmul
-from rafters.linalg.matmul.cuda import bf16x6, bf16x6_plan
-from rafters.linalg.matmul.cuda.bf16x6_plan import WIDTHS, Schedule
+from rafters.linalg.matmul.cuda import bf16x6, schedules
+from rafters.linalg.matmul.cuda.schedules import WIDTHS, Schedule
 from rafters.linalg.matmul.problem import describe
 
 on_hopper = each(["cuda.bf16x6"])
@@ -21,7 +21,7 @@ on_hopper = each(["cuda.bf16x6"])
 @pytest.fixture
 def scheduled(monkeypatch):
     def product(a, b, *schedule):
-        monkeypatch.setattr(bf16x6_plan, "schedule_for", lambda _: Schedule(*schedule))
+        monkeypatch.setattr(schedules, "of_bf16x6", lambda _: Schedule(*schedule))
         problem = describe(a, b, None, "fp32")
         return run_launches(problem, bf16x6.launches(problem), a, b)
 
@@ -111,6 +111,6 @@ SIZES = st.integers(0, 18).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2*
 def test_splits_take_no_more_scratch_than_the_operands_or_32_mib(m, n, k, count):
     a, b = torch.empty(count, m, k, device="meta"), torch.empty(count, k, n, device="meta")
     problem = replace(describe(a, b, None, "fp32"), gpu=H100)
-    splits = bf16x6_plan.schedule_for(problem).splits
+    splits = schedules.of_bf16x6(problem).splits
     padded = 4 * count * (m + n + 32) * (k + 16)
     assert splits == 1 or 12 * splits * count * m * n <= max(1.07 * padded, 32 << 20)

@@ -29,7 +29,7 @@ from rafters.linalg.matmul.cuda.tiling import tile_for
 from rafters.linalg.matmul.dispatch import TABLE
 from rafters.linalg.matmul.problem import describe
 
-HOPPER_ONLY = ["cuda.wgmma", "cuda.bf16x6", "cuda.double"]
+HOPPER_ONLY = ["cuda.wgmma", "cuda.fp16x3", "cuda.bf16x6", "cuda.double"]
 
 
 def problem_of(gpu, rows, columns, k, mode="float32", transposed="", batch=()):
@@ -90,14 +90,26 @@ def test_usual_sizes_neither_spill_nor_wait_for_each_step(side, mode):
         assert "HGMMA" not in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")
 
 
+@pytest.mark.parametrize("k", [8192, rarely(8191)])
+def test_the_online_split_has_one_loop_and_does_not_spill(k):
+    """Its warps leave the loop one by one, and must meet again at the same `wgmma`."""
+    product = launches(problem_of(H100, 33_792, 128, k), "cuda.fp16x3")[1]
+    code = disassembly(product.cubin())
+    assert (code.count("HGMMA"), code.count("WARPGROUP.DEPBAR")) == (6, 2)
+    assert resource_usage(product.cubin())["STACK"] == 0
+
+
 @pytest.mark.parametrize(
     ("gpu", "shape", "mode", "name", "under_the_switch"),
     [
         (H100, (32, 32, 32), "float32", "cuda.double", "cuda.double"),
         (H100, (1024, 1024, 1024), "float32", "cuda.wgmma", "cuda.wgmma"),
-        (H100, (8192, 8192, 128), "float32", "cuda.bf16x6", "cuda.bf16x6"),
-        (H100, (109_454, 104, 2240), "float32", "cuda.bf16x6", "cuda.bf16x6"),
-        (H100, (89_200, 8, 4840), "float32", "torch", "cuda.bf16x6"),
+        (H100, (8192, 8192, 128), "float32", "cuda.wgmma", "cuda.wgmma"),
+        (H100, (8192, 8192, 64), "float32", "cuda.bf16x6", "cuda.bf16x6"),
+        (H100, (27_706, 8712, 8), "float32", "torch", "cuda.bf16x6"),
+        (H100, (109_454, 104, 2240), "float32", "cuda.fp16x3", "cuda.fp16x3"),
+        (H100, (16, 4096, 4096), "float32", "cuda.fp16x3", "cuda.fp16x3"),
+        (H100, (89_200, 2, 4840), "float32", "torch", "cuda.fp16x3"),
         (H100, (360, 888, 32), "float32", "torch", "cuda.double"),
         (H100, (256, 256, 200_000), "float32", "cuda.bf16x6", "cuda.bf16x6"),
         (H100, (4096, 4096, 4096), "bfloat16", "torch", "torch"),
@@ -143,7 +155,8 @@ def test_any_product_gets_launches_that_fit(gpu, shape, mode, transposed, batch)
             assert chosen["RAW_STAGES"] > chosen["STAGES"] >= 2
         elif "STAGES" in chosen:
             assert chosen["STAGES"] >= 4
-            assert chosen["TILE_N"] // launch.cluster >= 64
+            least = 64 if chosen.get("B_MN_MAJOR") else 8  # the rows of a box, or of a swizzle
+            assert chosen["TILE_N"] // launch.cluster % least == 0
 
 
 FIRST_CALL = """

@@ -27,7 +27,7 @@ from matmul_checks import (
 from rafters.bench.accuracy import relative_error
 from rafters.core.tuning import tuning
 from rafters.linalg import matmul
-from rafters.linalg.matmul.cuda import double, tiling, wgmma
+from rafters.linalg.matmul.cuda import double, split_tiling, tiling, wgmma
 from rafters.linalg.matmul.problem import describe
 
 ON_GPU = DEVICE == "cuda"
@@ -164,7 +164,7 @@ def test_empty_tensors(backend, mode):
 
 @pytest.mark.sweep
 @each(["cuda.wgmma"])
-@pytest.mark.parametrize("mode", ["float32", "tf32", "bfloat16"])
+@pytest.mark.parametrize("mode", ["tf32", "bfloat16"])
 @pytest.mark.parametrize("shape", [(1790, 2600, 520), (2100, 1001, 1100)], ids=str)
 def test_every_tile(backend, mode, shape, monkeypatch):
     """Ragged, and with more tiles than blocks."""
@@ -176,12 +176,29 @@ def test_every_tile(backend, mode, shape, monkeypatch):
 
 
 @each(["cuda.wgmma"])
+@pytest.mark.parametrize("tile", split_tiling.TILES, ids=str)
+def test_every_float32_tile(backend, tile, monkeypatch):
+    """Aligned and not, with more tiles than blocks, and with some promoted after every k-step."""
+    for shape, cluster, splits in [
+        ((1790, 2600, 520), tile[0] // 64, 1),
+        ((700, 1001, 1700), 1, 3),
+        ((2100, 1001, 200), 1, 1),
+    ]:
+        schedule = split_tiling.Schedule(*tile, cluster, splits)
+        monkeypatch.setattr(split_tiling, "schedule_for", lambda _, schedule=schedule: schedule)
+        a, b = operands(*shape)
+        a[::300, 5] = 15
+        problem = describe(a, b, None, "fp32")
+        assert_near(run_launches(problem, wgmma.launches(problem), a, b), a, b)
+
+
+@each(["cuda.wgmma"])
 @pytest.mark.parametrize("data", ["normal", "scaled", "wide log-normal"])
 @pytest.mark.parametrize("shape", [(768, 768, 8192), (300, 203, 20_001)], ids=str)
 def test_a_long_sum_in_splits(backend, data, shape):
     a, b = operands(*shape, data=data)
     a, b[-1, 3] = a.T.contiguous().T, torch.inf
-    assert tiling.splits_for(describe(a, b, None, "fp32")) > 1
+    assert split_tiling.schedule_for(describe(a, b, None, "fp32")).splits > 1
     assert relative_error(check(a, b, backend), a.double() @ b.double()) < 3e-7
 
 
@@ -239,7 +256,7 @@ def test_scratch_is_at_most_the_operands(backend, mode, b_shape):
     """A broadcast operand is not copied for each matrix."""
     if backend == "torch":
         pytest.skip("its memory is PyTorch's")
-    allowance = (32 << 20) * (backend == "cuda.bf16x6")  # for splits of K
+    allowance = (32 << 20) * (backend in ("cuda.bf16x6", "cuda.fp16x3"))  # for splits of K
     a, b = (normal(*shape, dtype=MODES[mode][0]) for shape in ((4, 1, 900, 1001), b_shape))
     result, peak = peak_of(lambda: matmul(a, b, precision=MODES[mode][1], backend=backend))
     assert peak - result.nbytes <= 1.03 * max(a.nbytes + b.nbytes, allowance)

@@ -212,7 +212,7 @@ def test_threads_and_streams_share_nothing(backend, mode):
         assert all(pool.map(is_right, pairs, expected))
 
 
-@each(["cuda.wgmma", "cuda.bf16x6", "cuda.double"])
+@each(["cuda.wgmma", "cuda.fp16x3", "cuda.bf16x6", "cuda.double"])
 @pytest.mark.parametrize("mode", ["float32", "tf32"])
 def test_a_chain_of_products_in_a_graph(backend, mode):
     """Each starts before the one that writes its operand has ended."""

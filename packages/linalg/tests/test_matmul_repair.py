@@ -7,8 +7,9 @@ from matmul_checks import SPLITTING, check, operands
 from rafters.core.device import GPUS
 from rafters.core.tuning import tuning
 
+IN_FLOAT16 = [*SPLITTING, "cuda.fp16x3"]
 SIDE = 300 if DEVICE == "cuda" else 70
-each_splitting, each_repairing = each(SPLITTING), each([*SPLITTING, "cuda.bf16x6"])
+each_splitting, each_repairing = each(IN_FLOAT16), each([*IN_FLOAT16, "cuda.bf16x6"])
 
 
 def rounded_once(a, b, backend):
@@ -43,7 +44,7 @@ def test_usual_data_is_not_summed_twice(backend, data):
 
 
 @pytest.mark.sweep(most=None if DEVICE == "cuda" else 1)
-@each([*SPLITTING, "cuda.bf16x6", "cuda.tiled"])
+@each([*IN_FLOAT16, "cuda.bf16x6", "cuda.tiled"])
 @pytest.mark.parametrize("size", [2.0**-60, 1, 2.0**50])
 def test_outliers_are_rounded_once(backend, size):
     """Its sum nearly cancels, so that its error would be large against the whole result."""
@@ -97,6 +98,7 @@ def test_a_few_elements_in_every_tile(backend, shape, transposed, monkeypatch):
     if transposed:
         a, b = a.T.contiguous().T, b.T.contiguous().T
     a[:, 0], b[0] = 0, 0
+    a[::8, 0] = 1000  # its tiles are then promoted as often as below
     before = check(a, b, backend)
     a[::8, 0] = 2.0**40
     same = rounded_once(a, b, backend)

@@ -35,15 +35,15 @@ def panels(backend, mode):
 
 def splits(backend, mode):
     """Split, swapped and with a bias. Then short sums, in more tiles than blocks."""
-    a, b = operands(35, 259, 3301, mode, "scaled")
+    a, b = operands(35, 259, 7301, mode, "scaled")
     linear(a, b.T, b[0], backend=backend)
     for columns in (1100, 1101):
-        matmul(*operands(2100, columns, 40, mode), backend=backend)
+        matmul(*operands(2100, columns, 40 if "bf16" in backend else 100, mode), backend=backend)
 
 
 def heavy(backend, mode):
     """bf16x6 takes over, with K whole and in splits."""
-    for shape in ((700, 701, 600), (250, 201, 9001)):
+    for shape in ((700, 701, 600), (250, 201, 6001)):
         matmul(*operands(*shape, mode, "wide log-normal"), backend=backend)
 
 
@@ -55,6 +55,10 @@ _SMALL = [
     on_backend("cuda.wgmma", "ragged", "float32"),
     on_backend("cuda.wgmma", "ragged", "tf32 bfloat16"),
     on_backend("cuda.wgmma", "heavy", "float32"),
+    on_backend("cuda.fp16x3", "ragged", "float32"),
+    on_backend("cuda.fp16x3", "splits", "float32"),
+    on_backend("cuda.fp16x3", "heavy", "float32"),
+    on_backend("cuda.wgmma", "splits", "float32"),
     on_backend("cuda.bf16x6", "ragged", "float32"),
     on_backend("cuda.bf16x6", "splits", "float32"),
     on_backend("cuda.double", "ragged", "float32"),

@@ -8,7 +8,7 @@ import torch
 from rafters.core.backend import Backend, imported_on_use, kernel_row, missing_feature
 from rafters.core.device import MAX_BLOCKS, Feature
 from rafters.linalg.matmul import costs, cublas, summation
-from rafters.linalg.matmul.cuda import bf16x6, double, tiled, wgmma
+from rafters.linalg.matmul.cuda import bf16x6, double, fp16x3, tiled, wgmma
 from rafters.linalg.matmul.problem import Problem
 
 
@@ -34,9 +34,18 @@ TABLE = (
         "cuda.wgmma",
         wgmma.launches,
         lambda p: missing_feature(p, Feature.WGMMA, Feature.TMA, Feature.CLUSTERS),
-        summation.refusal,
+        summation.cuda_refusal,
         wgmma.refusal,
         preferred=costs.wgmma_is_preferred,
+    ),
+    _kernel(
+        "cuda.fp16x3",
+        fp16x3.launches,
+        lambda p: missing_feature(p, Feature.WGMMA, Feature.TMA, Feature.CLUSTERS),
+        _only_float32,
+        summation.cuda_refusal,
+        wgmma.refusal,
+        preferred=costs.fp16x3_is_preferred,
     ),
     _kernel(
         "cuda.bf16x6",
@@ -52,7 +61,7 @@ TABLE = (
         lambda p: missing_feature(p, Feature.FP64_MMA),
         _only_float32,
     ),
-    _kernel("triton.mma", _triton("on_tensor_cores"), summation.refusal),
+    _kernel("triton.mma", _triton("on_tensor_cores"), summation.triton_refusal),
     _kernel("cuda.tiled", tiled.launches),
     _kernel("triton.double", _triton("in_double"), _only_float32),
 )

@@ -113,6 +113,13 @@ struct alignas(N * sizeof(T) < 4 ? 4 : N * sizeof(T)) Pack {
     return pack;
   }
 
+  __device__ Pack abs() const {
+    static_assert(is_same<T, f16> && N == 2);
+    Pack pack;
+    asm("abs.f16x2 %0, %1;" : "=r"(pack.words[0]) : "r"(words[0]));
+    return pack;
+  }
+
   // Hides the pack's history from the compiler, which then unpacks it again at its next use instead
   // of keeping the floats alive in twice the registers. ptxas sees through an empty asm statement,
   // but does not know that blockIdx.z is 0.

@@ -1,4 +1,4 @@
-// A consumer warp's 16 rows of a tile in `wgmma`'s accumulator: what wgmma.cu and bf16x6.cu share.
+// A consumer warp's 16 rows of a tile in `wgmma`'s accumulator: what the tensor-core kernels share.
 #pragma once
 #include <rafters/ptx/wgmma.cuh>
 
@@ -12,12 +12,20 @@ struct TileCoord {
   u32 matrix, row, column;
 };
 
+// Where A is in registers, a kernel may give each half of a warp every other row: EVEN_ROWS_FIRST.
 __device__ inline u32 row_of(TileCoord coord, int i) {
-  return coord.row + lane_index() / 4 + i / 2 % 2 * 8;
+  const u32 lane = lane_index();
+  return coord.row + (EVEN_ROWS_FIRST ? lane / 4 % 4 * 2 + lane / 16 : lane / 4) + i / 2 % 2 * 8;
 }
 
 __device__ inline u32 column_of(TileCoord coord, int i) {
   return coord.column + lane_index() % 4 * 2 + i / 4 * 8 + i % 2;
+}
+
+// Of the groups of outliers.cuh. They rotate, so that heavy rows at regular intervals still reach
+// them all. They do not from one split of K to the next, as those are all the same element.
+__device__ inline u32 group_rotation(TileCoord coord, const Gemm& gemm) {
+  return gemm.unsplit(coord.matrix) + coord.row / WARP_ROWS * 3 + coord.column / TILE_N;
 }
 
 // Kahan's summation moves each sum to a neighbouring register. Going backwards every other time

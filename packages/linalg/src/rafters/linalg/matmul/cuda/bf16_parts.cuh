@@ -3,7 +3,7 @@
 // high + middle + low is the value itself, unless that is not finite, rounds up to infinity, or has
 // bits below bfloat16's least subnormal. The first two give NaN, which repair.cu then finds.
 #pragma once
-#include "gemm.cuh"
+#include "outliers.cuh"
 
 enum { HIGH, MIDDLE, LOW, PARTS };
 
@@ -17,11 +17,7 @@ struct RowSum {
   __device__ float sum() const { return fabsf(signed_sum); }
   __device__ bool has_tiny() const { return signed_sum < 0; }
 
-  // See outliers.cuh. A product of two is the square root of 4 times the sum that two such rows
-  // have if their signs agree. So a result exceeds that only if a few terms dwarf its others.
-  __device__ float weight(float inverse_k) const {
-    return sqrt_approx(sum() <= FLOAT_MAX ? sum() : 0) * sqrt_approx(2 * sqrt_approx(inverse_k));
-  }
+  __device__ float weight(float inverse_k) const { return bulk_weight(sum(), inverse_k); }
 };
 
 // Whether underflow may show in a result. A value loses up to 2^-134, and a term a few 2^-149.
@@ -37,7 +33,7 @@ class RowSplitter {
   // Each word gets one part of both values.
   __device__ void split(float x, float y, u32& high, u32& middle, u32& low) {
     sum = sum + fabsf(x) + fabsf(y);
-    least = min(least, min(key(x), key(y)));
+    least = min(least, min(magnitude_key(x), magnitude_key(y)));
     high = take_part(x, y), middle = take_part(x, y), low = take_part(x, y);
   }
 
@@ -46,15 +42,12 @@ class RowSplitter {
   __device__ RowSum row_sum() const {
     const u32 least_of_all = ~warp_max<LANES>(~least);
     const float total = warp_sum<LANES>(sum);
-    return {least_of_all < key(LEAST_EXACT) ? -total : total};
+    return {least_of_all < magnitude_key(LEAST_EXACT) ? -total : total};
   }
 
  private:
   float sum = 0;
   u32 least = ~0u;
-
-  // Ordered as the magnitudes are, but zero is last.
-  __device__ static u32 key(float x) { return __float_as_uint(x) * 2 - 1; }
 
   __device__ static u32 take_part(float& x, float& y) {
     const auto part = Pack<bf16, 2>::from({x, y});

@@ -7,45 +7,25 @@
 // Bound by instruction issue, of which a running `wgmma` leaves only about a third. With a side
 // under about 48, bound by memory.
 //
-// If it TAKES_OVER, it follows wgmma.cu, and runs only if that left too much to repair.
+// If it TAKES_OVER, it follows wgmma.cu or fp16x3.cu, and runs only if that left too much to
+// repair.
 #include <rafters/pipeline.cuh>
 
 #include "bf16x6_epilogue.cuh"
-#include "raw_tile.cuh"
+#include "row_store.cuh"
+#include "row_tiles.cuh"
 
-constexpr int TILE_M = 128, CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, STEPS = TILE_K / STEP_K;
-constexpr u32 CONSUMER_BARRIER = 1;
-
-using RawA = RawTile<TILE_M, A_MN_MAJOR>;
 using RawB = RawTile<TILE_N, B_MN_MAJOR>;
-
-struct Tensors {
-  const float *a, *b, *bias;
-  float* out;
-  char* scratch;
-};
-
-struct Arguments {
-  Gemm gemm;
-  i64 tiles, tile_rows, tile_columns;
-  ScratchLayout layout;
-};
 
 struct alignas(128) SharedStorage {
   char a[RAW_STAGES][RawA::BYTES], b[RAW_STAGES][RawB::BYTES];
   Pack<u32, 4> parts[STAGES][STEPS][PARTS][2][TILE_N];  // of B, as `UnswizzledDescriptor` has it
   RowSum column_sums[STAGES][TILE_M];                   // in a tile's last stage
-  StoreBuffer buffers[CONSUMER_WARPS];
+  conditional_t<BULK_STORE, StoreBuffer, char> buffers[CONSUMER_WARPS];
   PerThreadPipeline<RAW_STAGES> raw;
   PerThreadPipeline<STAGES> split;
   RepairInfo repair_info;
 };
-
-// Tiles go along a row, so that those which run together share the larger operand.
-__device__ inline TileCoord tile_of(u32 tile, const Arguments& arguments) {
-  const u32 rows = arguments.tile_rows, columns = arguments.tile_columns, row = tile / columns;
-  return {row / rows, row % rows * TILE_M, tile % columns * TILE_N};
-}
 
 __device__ inline void load(SharedStorage& smem, const Tensors& tensors, const Arguments& args) {
   const Gemm& gemm = args.gemm;
@@ -80,7 +60,7 @@ __device__ inline void split_row(SharedStorage& smem, u32 buffer, u32 stage,
   for (int i = 0; i < 2 * STEPS; ++i) {
     const int step = i / 2, half = i % 2;
 #pragma unroll
-    for (int t = 0; t < 4 * !half; ++t) values[t] = raw.read(0, STEP_K * step + 4 * t);
+    for (int t = 0; t < 4 * !half; ++t) values[t] = read_columns<4>(raw, 0, STEP_K * step + 4 * t);
     Pack<u32, 4> parts[PARTS];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
@@ -119,7 +99,7 @@ struct Fragments {
   __device__ void load(RawA raw, int step, RowSplitter (&splitters)[2]) {
 #pragma unroll
     for (int below = 0; below < 2; ++below) {
-      const auto x = raw.read(8 * below, STEP_K * step);
+      const auto x = read_columns<4>(raw, 8 * below, STEP_K * step);
 #pragma unroll
       for (int i = below; i < 4; i += 2) {
         splitters[below].split(x[i - below], x[i - below + 1], parts[HIGH][i], parts[MIDDLE][i],
@@ -204,7 +184,9 @@ __device__ inline void consume(SharedStorage& smem, const Tensors& tensors, cons
     sums.rows[0] = splitters[0].row_sum<4>(), sums.rows[1] = splitters[1].row_sum<4>();
     coord.row += warp * WARP_ROWS;
     findings.add(acc.result, sums, coord, args.gemm, args.layout, tensors.scratch);
-    store_tile(acc.result, coord, args.gemm, tensors.bias, tensors.out, smem.buffers[warp]);
+    add_bias(acc.result, coord, args.gemm, tensors.bias);
+    store_rows<OUT_PACKED, BULK_STORE>(acc.result, coord, args.gemm, tensors.out,
+                                       smem.buffers + warp);
   }
   findings.merge_into(smem.repair_info);
   bar_sync<CONSUMERS * WARPGROUP>(CONSUMER_BARRIER);

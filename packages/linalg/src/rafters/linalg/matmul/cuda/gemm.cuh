@@ -40,6 +40,9 @@ struct Gemm {
 
 __device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
 
+// Ordered as the magnitudes are, but zero is last.
+__device__ inline u32 magnitude_key(float x) { return __float_as_uint(x) * 2 - 1; }
+
 // The axis along which a float32 operand can be read in aligned packs of 16 bytes, if there is one.
 enum Layout { STRIDED, K_MAJOR, MN_MAJOR };
 
@@ -55,7 +58,10 @@ struct Fragment {
   __device__ void read(const T* start, const Strides& strides, i64 mn_left, i64 k_left) {
     if constexpr (LAYOUT != STRIDED) {
       if (mn_left >= FRAGMENT_MN && k_left >= FRAGMENT_K) {
-        return read_packs<LAYOUT>(start, strides);
+        return read_packs<LAYOUT>([&](int mn, int k) {
+          return ld_global<4>(start +
+                              (LAYOUT == K_MAJOR ? mn * strides.row + k : k * strides.column));
+        });
       }
     }
     const int rows = min(mn_left, i64(FRAGMENT_MN)), columns = min(k_left, i64(FRAGMENT_K));
@@ -71,15 +77,14 @@ struct Fragment {
     }
   }
 
- private:
-  template <int LAYOUT>
-  __device__ void read_packs(const float* start, const Strides& strides) {
+  // `pack_at(mn, k)` gives the 4 values from there on.
+  template <int LAYOUT, class PackAt>
+  __device__ void read_packs(PackAt pack_at) {
 #pragma unroll
     for (int p = 0; p < FRAGMENT_K; ++p) {
       constexpr bool IS_K_MAJOR = LAYOUT == K_MAJOR;
       const int i = p / (FRAGMENT_K / 4), k = p % (FRAGMENT_K / 4) * 4;
-      const auto pack =
-          ld_global<4>(start + (IS_K_MAJOR ? i * strides.row + k : p * strides.column));
+      const auto pack = IS_K_MAJOR ? pack_at(i, k) : pack_at(0, p);
 #pragma unroll
       for (int j = 0; j < 4; ++j) (IS_K_MAJOR ? values[i][k + j] : values[j][p]) = pack[j];
     }

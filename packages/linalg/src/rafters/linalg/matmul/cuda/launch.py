@@ -47,6 +47,20 @@ def layout_of(x: Matrices) -> int:
     return MN_MAJOR if x.transposed().has_aligned_rows else STRIDED
 
 
+def is_mn_major(x: Matrices) -> bool:
+    row, column = x.steps[-2:]
+    return row == 1 or 0 < row < column
+
+
+def is_packed(x: Matrices) -> bool:
+    """Whether an operand can be copied 16 bytes at a time."""
+    return (x.transposed() if is_mn_major(x) else x).is_packed
+
+
+def are_packed(problem: Problem) -> tuple[bool, ...]:
+    return is_packed(problem.a), is_packed(problem.b), problem.out.is_packed
+
+
 def strides(x: Matrices) -> dict[str, Any]:
     """The fields of a `Strides`."""
     return {"row": x.row_stride, "column": x.column_stride, "batch": x.batch_strides}

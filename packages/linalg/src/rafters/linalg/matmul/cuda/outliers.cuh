@@ -17,6 +17,13 @@ __device__ inline float row_weight(float amax, float mean, float k_size) {
   return mean <= FLOAT_MAX ? fmaxf(sqrt_approx(amax), of_bulk) : 0;
 }
 
+// The same from the sum of the magnitudes alone. A product of two is the square root of 4 times the
+// sum that two such rows have if their signs agree. So a result exceeds that only if a few terms
+// dwarf its others. Where these weights are used, the root of a result counts as a weight too.
+__device__ inline float bulk_weight(float sum, float inverse_k) {
+  return sqrt_approx(sum <= FLOAT_MAX ? sum : 0) * sqrt_approx(2 * sqrt_approx(inverse_k));
+}
+
 // Given the largest weight among each lane's rows of A and of B in a tile: the largest weight of
 // the lane's elements in the tile's heaviest row and column.
 __device__ inline float group_weight(float row, float column) {

@@ -1,14 +1,18 @@
 // A float32 operand's tile in shared memory, as `cp.async` copies it: ROWS rows by TILE_K columns.
 //
 // It keeps the order of global memory. `inner` runs along K, or if MN_MAJOR along the rows. The
-// swizzle avoids bank conflicts both for a thread per row, and for `wgmma`'s fragments of A.
+// swizzle avoids bank conflicts both for a thread per row, and for `wgmma`'s fragments of A, read
+// 2 or 4 columns at a time.
 #pragma once
+#include <rafters/ptx/tma.cuh>
+
 #include "gemm.cuh"
 
-constexpr int TILE_K = 32, STEP_K = 16;
+constexpr int TILE_K = 32, STEP_K = 16, STEPS = TILE_K / STEP_K;
 
 template <int ROWS, bool MN_MAJOR>
 struct RawTile {
+  static constexpr bool IS_MN_MAJOR = MN_MAJOR;
   static constexpr int INNER = MN_MAJOR ? (ROWS + WARP - 1) / WARP * WARP : TILE_K;
   static constexpr int OUTER = MN_MAJOR ? TILE_K : ROWS, PITCH = INNER * sizeof(float);
   static constexpr int BYTES = OUTER * PITCH;
@@ -23,30 +27,52 @@ struct RawTile {
     return MN_MAJOR ? at(start, k, row) : at(start, row, k);
   }
 
-  // Reads 4 columns. The offsets are constants that share no bit with this element's coordinates.
-  __device__ Pack<float, 4> read(int row, int k) const {
-    const auto pointer = [&](int outer, int inner) {
-      return __cvta_shared_to_generic(moved(outer, inner));
-    };
-    Pack<float, 4> pack;
-    if constexpr (MN_MAJOR) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) pack.words[j] = *static_cast<const u32*>(pointer(k + j, row));
-    } else {
-      pack = *static_cast<const Pack<float, 4>*>(pointer(row, k));
-    }
-    return pack;
-  }
-
   __device__ u32 moved(int outer, int inner) const {
     return (address ^ (inner * u32(sizeof(float)) ^ swizzle(outer))) + outer * PITCH;
   }
 
  private:
   __device__ static u32 swizzle(u32 outer) {
-    return MN_MAJOR ? outer / 4 % 4 * 32 : outer % 2 * 64 + outer / 2 % 4 * 16;
+    if (MN_MAJOR) return outer / 4 % 2 * 32 + (outer / 2 ^ outer / 8) % 2 * 64;
+    return outer % 2 * 64 + outer / 2 % 2 * 32 + outer / 4 % 2 * 16;
   }
 };
+
+// The same as TMA copies it. If MN_MAJOR, each 32 rows are a box of their own. Fragments of A have
+// no bank conflicts with EVEN_ROWS_FIRST.
+template <bool MN_MAJOR>
+struct TmaTile {
+  static constexpr bool IS_MN_MAJOR = MN_MAJOR;
+  static constexpr int BOX_ROWS = SWIZZLE_BYTES / sizeof(float), BOX_BYTES = TILE_K * SWIZZLE_BYTES;
+
+  u32 address;  // of one element
+
+  __device__ static TmaTile at_element(u32 start, u32 row, u32 k) {
+    const u32 outer = MN_MAJOR ? k : row, inner = MN_MAJOR ? row % BOX_ROWS : k;
+    return {start + MN_MAJOR * (row / BOX_ROWS) * BOX_BYTES + swizzled(outer, inner / 4) +
+            inner % 4 * 4};
+  }
+
+  __device__ u32 moved(int outer, int inner) const {
+    return (address ^ (inner * u32(sizeof(float)) ^ outer % 8 * 16)) + outer * SWIZZLE_BYTES;
+  }
+};
+
+// Reads N columns. The offsets are constants that share no bit with the element's coordinates.
+template <int N, class Tile>
+__device__ Pack<float, N> read_columns(Tile element, int row, int k) {
+  const auto pointer = [&](int outer, int inner) {
+    return __cvta_shared_to_generic(element.moved(outer, inner));
+  };
+  Pack<float, N> pack;
+  if constexpr (Tile::IS_MN_MAJOR) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) pack.words[j] = *static_cast<const u32*>(pointer(k + j, row));
+  } else {
+    pack = *static_cast<const Pack<float, N>*>(pointer(row, k));
+  }
+  return pack;
+}
 
 // A warpgroup's copies of successive tiles along K, in packs of 4 elements or of 1. What lies
 // beyond the operand reads as zero.

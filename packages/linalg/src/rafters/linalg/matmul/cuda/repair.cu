@@ -1,4 +1,4 @@
-// Recomputes in float64 each element that wgmma.cu or bf16x6.cu left NaN, and each outlier. The
+// Recomputes in float64 each element that a product of parts left NaN, and each outlier. The
 // rest keep their bits.
 //
 // Usually `RepairInfo` shows that there is none, and the kernel ends at once. Otherwise each warp
@@ -164,10 +164,11 @@ struct Summary {
   __device__ Summary(char* scratch, const Arguments& arguments) {
     __shared__ RepairInfo of_warps[WARPS];
     const RepairInfo* infos = &arguments.layout.repair_info(scratch);
-    if (arguments.layout.takeover_work || !arguments.bf16x6_blocks) {  // wgmma.cu has run
+    if (arguments.layout.takeover_work ||
+        !arguments.bf16x6_blocks) {  // a product of float16 parts has run
       add(*infos++);
       if (!arguments.layout.is_taken_over(scratch)) return;
-      group_weight = work = 0;
+      group_weight = work = peak = 0;
     }
 #pragma unroll 8
     for (u32 i = warp_index(); i < u32(arguments.bf16x6_blocks); i += WARPS) add(infos[i]);

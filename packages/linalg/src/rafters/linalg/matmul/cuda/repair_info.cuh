@@ -1,5 +1,6 @@
-// What repair.cu is told about a split product. The blocks of wgmma.cu share one `RepairInfo`,
-// which split.cu clears. Those of bf16x6.cu write one each, after that one if they follow wgmma.cu.
+// What repair.cu is told about a split product. The blocks of wgmma.cu or of fp16x3.cu share one
+// `RepairInfo`, which split.cu clears. Those of bf16x6.cu write one each, after that one if they
+// stand by.
 #pragma once
 #include "scaling.cuh"
 
@@ -15,6 +16,11 @@ struct RepairInfo {
   __device__ void clear() {
     group_weights[lane_index()] = 0;
     if (lane_index() == 0) work = peak = 0;
+  }
+
+  __device__ void add_weights(const RepairInfo& other) {
+    atomicMax(group_weights + lane_index(), other.group_weights[lane_index()]);
+    if (lane_index() == 0 && other.peak) atomicMax(&peak, other.peak);
   }
 
   __device__ void copy(const RepairInfo& other) {
@@ -34,7 +40,7 @@ struct ScratchLayout {
     }
   } rows, columns;
   i64 repair_info_offset;
-  i64 takeover_work;  // from which bf16x6.cu computes all of wgmma.cu's result again; 0 is never
+  i64 takeover_work;  // from which bf16x6.cu computes the whole result again; 0 is never
 
   __device__ bool is_taken_over(char* scratch) const {
     return takeover_work && repair_info(scratch).work >= takeover_work;

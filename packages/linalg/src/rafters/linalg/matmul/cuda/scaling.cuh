@@ -1,4 +1,4 @@
-// How split.cu represents a float32 operand for wgmma.cu, and which results need repair.
+// How a float32 operand is split into float16 parts, and which results need repair.
 //
 // A row is scaled by a power of four that puts its largest magnitude between 2^13 and 2^15. Each
 // value then is high + low / LOW_SCALE, both float16, to within 2^-23 of itself. In memory,
@@ -31,25 +31,45 @@ __device__ inline RiskyRange risky_range(float amax, float mean, float mean_sign
   return RiskyRange::from({others * rsqrtf(k_size * (1 - EXCESS)), upper});
 }
 
+__device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
+
+// A row is divided by 4 to this power.
+__device__ inline int root_exponent(u32 amax_bits, int headroom = 0) {
+  return max(int(amax_bits >> 23) - 127 - 13 + headroom >> 1, -63);
+}
+
 struct alignas(16) RowScale {
-  // The square root of the factor that undoes the scaling, so that the product of two is never
-  // subnormal or infinite. NaN for a row that is not finite.
-  float root;
+  Pack<bf16, 2> root_and_crest;  // the latter is negative unless the row `has_low`
   u32 underflow;  // in whole units, so that the order of the atomic additions does not matter
   RiskyRange risky;
   float weight;  // see outliers.cuh
+
+  // Without underflow. `amax` and `mean` are of the scaled magnitudes. No LONG sum is risky, as its
+  // bound allows for the truncation. Instead, results that dwarf the others count as outliers.
+  template <bool LONG>
+  __device__ static RowScale of(int exponent, float amax, float mean, float mean_sign, bool has_low,
+                                float k_size) {
+    const float root = !(mean <= FLOAT_MAX) ? not_a_number() : amax ? power_of_two(exponent) : 1;
+    const float crest = amax && root > 0 ? fminf(amax * rcp_approx(mean), k_size) : 0;
+    const float weight =
+        LONG ? bulk_weight(mean * k_size, rcp_approx(k_size)) : row_weight(amax, mean, k_size);
+    return {Pack<bf16, 2>::from({root, has_low ? crest : -crest}), 0,
+            LONG ? RiskyRange{} : risky_range(amax, mean, mean_sign, k_size),
+            root > 0 ? weight * root : 0};
+  }
+
+  // The square root of the factor that undoes the scaling, so that the product of two is never
+  // subnormal or infinite. NaN for a row that is not finite.
+  __device__ float root() const { return root_and_crest[0]; }
+
+  // The crest factor: the largest magnitude over the mean one.
+  __device__ float crest() const { return fabsf(root_and_crest[1]); }
+
+  // Whether its values need their low parts, judged by the largest.
+  __device__ bool has_low() const { return root_and_crest[1] > 0; }
+
+  // Two rows can have risky sums only if the product of their risks is over 1.
+  __device__ float risk() const {
+    return risky[1] > 0 ? 1.01f * risky[1] * rcp_approx(risky[0]) : 0;
+  }
 };
-
-// Two rows can have risky sums only if the product of their risks is over 1.
-__device__ inline float risk(RowScale row) {
-  return row.risky[1] > 0 ? 1.01f * row.risky[1] * rcp_approx(row.risky[0]) : 0;
-}
-
-// An element of the result from its scaled sum, or NaN if repair.cu must compute it again.
-__device__ inline float unscaled(float sum, RowScale row, RowScale column) {
-  const float root = row.root * column.root, magnitude = fabsf(sum);
-  const float underflow = float(row.underflow) + float(column.underflow);
-  const bool is_risky =
-      (magnitude > row.risky[0] * column.risky[0]) & (magnitude < row.risky[1] * column.risky[1]);
-  return (magnitude >= SAFE_SUM * underflow) & !is_risky ? sum * root * root : not_a_number();
-}

@@ -14,8 +14,8 @@ _SCALE_BYTES, _REPAIR_INFO_BYTES = 16, 4 * (WARP + 2)
 
 
 class Scratch(NamedTuple):
-    """Offsets in bytes. It holds the parts of A and of B that wgmma.cu reads, a `RowScale` for each
-    row of A and of B, and the `RepairInfo`s."""
+    """Offsets in bytes. It holds the parts of A and of B that split.cu writes, a `RowScale` for
+    each row of A and of B, and the `RepairInfo`s."""
 
     blocks: int  # of bf16x6.cu, if it is launched
     takeover_work: int  # see repair_info.cuh

@@ -1,4 +1,4 @@
-// Splits both float32 operands into high and low float16 parts, laid out as scaling.cuh says.
+// Splits two float32 operands into high and low float16 parts, laid out as scaling.cuh says.
 //
 // A cluster takes a strip of STRIP rows, and its warps share K. Each thread keeps its fragment in
 // registers while the cluster reduces the rows' statistics. So the operands are read once, unless K
@@ -25,20 +25,15 @@ struct Arguments {
   Operand a, b;
 };
 
-__device__ inline float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
-
-// A row is divided by 4 to this power.
-__device__ inline int root_exponent(const RowStats& stats) {
-  return max(int(stats.amax >> 23) - 127 - 13 >> 1, -63);
-}
-
-// Every field but `underflow`.
+// Every field but `underflow`, to which other threads add.
 __device__ inline void fill_row_scale(RowScale& row, const RowStats& stats, float k_size) {
-  const float amax = __uint_as_float(stats.amax), scale = power_of_two(-2 * root_exponent(stats));
-  const float mean_sign = stats.signs * rcp_approx(k_size);
-  row.root = amax <= FLOAT_MAX ? power_of_two(root_exponent(stats)) : not_a_number();
-  row.risky = risky_range(amax * scale, stats.mean * scale, mean_sign, k_size);
-  row.weight = row_weight(amax, stats.mean, k_size);
+  constexpr u32 BELOW_FLOAT16 = (1 << 13) - 1;
+  const int exponent = root_exponent(stats.amax);
+  const float scale = power_of_two(-2 * exponent), amax = __uint_as_float(stats.amax) * scale;
+  const float mean = amax <= FLOAT_MAX ? fminf(stats.mean * scale, amax) : amax;
+  const RowScale found = RowScale::of<LONG_SUM>(
+      exponent, amax, mean, stats.signs * rcp_approx(k_size), stats.amax & BELOW_FLOAT16, k_size);
+  row.root_and_crest = found.root_and_crest, row.risky = found.risky, row.weight = found.weight;
 }
 
 // Returns the underflow of the tiny values. Each counts a little, as scaling it may have
@@ -65,7 +60,35 @@ __device__ inline u32 store_split(f16* target, const float (&values)[FRAGMENT_K]
   return __float2uint_ru(underflow * (1 / UNIT));
 }
 
-template <int LAYOUT>
+// An operand that cannot be read in aligned packs passes through shared memory. A warp copies its
+// 32 x 32 values there along their contiguous axis, so that each instruction reads one run of them.
+template <bool IS_MN_MAJOR>
+__device__ void read_staged(Fragment<FRAGMENT_K>& fragment, const float* start,
+                            const Strides& strides, int rows, int columns) {
+  constexpr int PITCH = WARP + 4;
+  extern __shared__ RowStats of_warps[][STRIP];
+  float* tile = reinterpret_cast<float*>(of_warps[warp_count()]) + warp_index() * WARP * PITCH;
+  const int lane = lane_index();
+  const int runs = lane < (IS_MN_MAJOR ? rows : columns) ? (IS_MN_MAJOR ? columns : rows) : 0;
+  const i64 step = IS_MN_MAJOR ? strides.column : strides.row;
+  start += lane * (IS_MN_MAJOR ? strides.row : strides.column);
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < WARP; ++i, start = keep_in_register(start + step)) {
+    cp_async_if<sizeof(float)>(true, shared_address(tile + i * PITCH + lane), start, i < runs);
+  }
+  cp_async_commit();
+  cp_async_wait<0>();
+  __syncwarp();
+  const int mn = lane / K_LANES * FRAGMENT_MN, k = lane % K_LANES * FRAGMENT_K;
+  fragment.read_packs<IS_MN_MAJOR ? MN_MAJOR : K_MAJOR>([&](int mn_offset, int k_offset) {
+    const int row = mn + mn_offset, column = k + k_offset;
+    return *reinterpret_cast<Pack<float, 4>*>(
+        tile + (IS_MN_MAJOR ? column * PITCH + row : row * PITCH + column));
+  });
+}
+
+template <int LAYOUT, bool IS_MN_MAJOR>
 __device__ void split_strip(const float* source, char* scratch, const Operand& operand, u32 strip,
                             const Arguments& arguments) {
   const u32 blocks = arguments.cluster, rounds = REREADS ? arguments.rounds : 1;
@@ -89,11 +112,20 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   // The rounds go backwards, so that the first one's fragment stays in registers.
   pdl_wait();
   Fragment<FRAGMENT_K> fragment;
+  const auto read = [&](i64 k) {
+    if constexpr (LAYOUT == STRIDED) {
+      const int row = lane_index() / K_LANES * FRAGMENT_MN,
+                column = lane_index() % K_LANES * FRAGMENT_K;
+      read_staged<IS_MN_MAJOR>(fragment, source - row * strides.row + (k - column) * strides.column,
+                               strides, mn_left + row, k_end - k + column);
+    } else {
+      fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, k_end - k);
+    }
+  };
   RowStats row_stats[FRAGMENT_MN] = {};
 #pragma unroll 1
   for (u32 round = rounds; round-- > 0;) {
-    const i64 k = first + round * round_k;
-    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, k_end - k);
+    read(first + round * round_k);
 #pragma unroll
     for (int i = 0; i < FRAGMENT_MN; ++i) row_stats[i].add(fragment.values[i], rcp_approx(k_size));
   }
@@ -104,7 +136,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
   __shared__ Pack<float, FRAGMENT_MN> factors[STRIP / FRAGMENT_MN];
   auto& shared_factors = factors[lane_index() / FRAGMENT_MN];
   if (warp_index() == 0) {
-    shared_factors.words[own_row] = __float_as_uint(power_of_two(-2 * root_exponent(stats)));
+    shared_factors.words[own_row] = __float_as_uint(power_of_two(-2 * root_exponent(stats.amax)));
   }
   __syncthreads();
   const auto scale = shared_factors;
@@ -121,7 +153,7 @@ __device__ void split_strip(const float* source, char* scratch, const Operand& o
       if (underflow) atomicAdd(&scales[i].underflow, underflow);
     }
     if (!REREADS || (k += round_k) >= padded_k) break;
-    fragment.template read<LAYOUT>(source + k * strides.column, strides, mn_left, k_end - k);
+    read(k);
   }
   cluster_wait();
 }
@@ -130,9 +162,10 @@ extern "C" __global__ void __launch_bounds__(REREADS ? 512 : 1024)
     matmul_split(Tensors tensors, const __grid_constant__ Arguments arguments) {
   const u32 strip = blockIdx.x / u32(arguments.cluster), strips_of_a = arguments.strips_of_a;
   if (strip < strips_of_a) {
-    split_strip<A_LAYOUT>(tensors.a, tensors.scratch, arguments.a, strip, arguments);
+    split_strip<A_LAYOUT, A_MN_MAJOR>(tensors.a, tensors.scratch, arguments.a, strip, arguments);
   } else {
-    split_strip<B_LAYOUT>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a, arguments);
+    split_strip<B_LAYOUT, B_MN_MAJOR>(tensors.b, tensors.scratch, arguments.b, strip - strips_of_a,
+                                      arguments);
   }
   if (blockIdx.x == 0 && warp_index() == 0) {
     reinterpret_cast<RepairInfo*>(tensors.scratch + arguments.repair_info_offset)->clear();

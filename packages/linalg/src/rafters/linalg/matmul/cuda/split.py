@@ -7,12 +7,12 @@ import torch
 from rafters.core.device import MAX_THREADS, WARP
 from rafters.core.integers import ceil_div, next_power_of_two, round_up
 from rafters.core.launch import CudaLaunch
-from rafters.linalg.matmul.cuda.launch import launch, layout_of, strides
+from rafters.linalg.matmul.cuda.launch import STRIDED, is_mn_major, launch, layout_of, strides
 from rafters.linalg.matmul.cuda.scratch import Scratch
 from rafters.linalg.matmul.problem import Matrices, Problem
 
 _SPLIT_RUN, _WARP_VALUES = 32, 1024
-_STATS_BYTES = 16
+_STATS_BYTES, _STAGING_BYTES = 16, 4 * 36  # for each row of a warp
 _STRIP, _WARPS, _LARGEST_CLUSTER = 32, 8, 8
 
 
@@ -21,12 +21,11 @@ def parts_of(x: Matrices) -> Matrices:
     return x.packed("scratch", torch.float16, 2 * round_up(x.columns, _SPLIT_RUN))
 
 
-def scratch_for(problem: Problem, blocks: int = 0, takeover_work: int = 0) -> Scratch:
-    sizes = tuple(x.count * x.rows * parts_of(x).columns * 2 for x in (problem.a, problem.b))
-    return Scratch.of(problem, sizes, blocks, takeover_work)
+def part_bytes(problem: Problem) -> tuple[int, ...]:
+    return tuple(x.count * x.rows * parts_of(x).columns * 2 for x in (problem.a, problem.b))
 
 
-def split(problem: Problem, scratch: Scratch) -> CudaLaunch:
+def split(problem: Problem, scratch: Scratch, is_long: bool) -> CudaLaunch:
     a, b = problem.a, problem.b
     warps_in_strip = ceil_div(problem.k, _WARP_VALUES // _STRIP)
     cluster = min(next_power_of_two(ceil_div(warps_in_strip, _WARPS)), _LARGEST_CLUSTER)
@@ -41,14 +40,16 @@ def split(problem: Problem, scratch: Scratch) -> CudaLaunch:
         fields[x.name] = {"rows": x.rows, "batch": x.batch_sizes, "strides": strides(x)}
         fields[x.name] |= {"parts_offset": parts, "scales_offset": scales}
     layouts = {"A_LAYOUT": layout_of(a), "B_LAYOUT": layout_of(b)}
+    row_bytes = _STATS_BYTES + _STAGING_BYTES * (STRIDED in layouts.values())
+    layouts |= {"A_MN_MAJOR": is_mn_major(a), "B_MN_MAJOR": is_mn_major(b)}
     return launch(
         problem,
         "split",
-        {"LARGEST_CLUSTER": _LARGEST_CLUSTER, "REREADS": rereads, **layouts},
+        {"LARGEST_CLUSTER": _LARGEST_CLUSTER, "REREADS": rereads, "LONG_SUM": is_long, **layouts},
         {"a": a, "b": b, "scratch": scratch.tensor},
         fields,
         blocks=sum(strips) * cluster,
         threads=warps * WARP,
-        shared_bytes=warps * _STRIP * _STATS_BYTES,
+        shared_bytes=warps * _STRIP * row_bytes,
         cluster=cluster,
     )

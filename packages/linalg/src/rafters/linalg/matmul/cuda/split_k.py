@@ -14,6 +14,8 @@ from rafters.linalg.matmul.problem import Matrices, Problem
 
 _WARPS = 8
 _CHUNK_UNIT = 32
+LEAST_CHUNK = 256
+"""Of a product of float16 parts. In a shorter one, ordinary terms look as if they dominated."""
 SPLIT_BYTES = 12
 """Of scratch memory, for each element of the result and each split."""
 

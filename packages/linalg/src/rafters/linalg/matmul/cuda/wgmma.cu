@@ -4,16 +4,26 @@
 // bytes of K per stage, and CONSUMERS warpgroups multiply 64 rows each. A cluster's blocks take
 // tiles below one another, and each multicasts its part of B. Bound by the tensor cores, and in
 // long runs by the power that they draw.
-#include "epilogue.cuh"
+#include <rafters/pipeline.cuh>
+
+#include "box_store.cuh"
+#include "plain_accumulators.cuh"
+#include "row_store.cuh"
+#include "split_accumulators.cuh"
+#include "tile_scales.cuh"
 
 constexpr int TILE_M = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int A_BYTES = TILE_M * SWIZZLE_BYTES, STAGE_BYTES = A_BYTES + TILE_N * SWIZZLE_BYTES;
 constexpr int TILE_K = SWIZZLE_BYTES / sizeof(Element);
+constexpr u32 CONSUMER_BARRIER = 1;
+
+// Of a warp, for its stores. The third sum of `SplitAccumulators` lies there too.
+constexpr int BUFFER_BYTES = SPLIT && !TMA_STORE ? sizeof(StoreBuffer) : STORE_STAGES * STORE_BYTES;
+
+using Accumulators = conditional_t<SPLIT, SplitAccumulators<PROMOTE_STEPS>, PlainAccumulators>;
 
 static_assert(SEGMENT % Accumulators::UNROLL == 0, "a segment is whole unrolled iterations");
-static_assert(!SPLIT || COMPENSATED ||
-                  STORE_STAGES * STORE_BYTES >= Acc::SIZE * WARP * sizeof(float),
-              "the store buffers hold the third sum");
+static_assert(!SPLIT || BUFFER_BYTES >= THIRD_SUM_BYTES);
 
 struct Tensors {
   const void *a, *b;  // read through their maps
@@ -31,8 +41,11 @@ struct Arguments {
 
 struct alignas(SWIZZLE_ALIGNMENT) SharedStorage {
   char stages[STAGES][STAGE_BYTES];
-  char buffers[CONSUMER_WARPS][STORE_STAGES * STORE_BYTES];
+  char buffers[CONSUMER_WARPS][BUFFER_BYTES];
   Pipeline<STAGES, CLUSTER> pipeline;
+  PerThreadPipeline<2> scales;
+  conditional_t<SPLIT, TileScales<TILE_M>, char> tiles[2];  // so what uses them is a template
+  RepairInfo repair_info;
 };
 
 using State = PipelineState<STAGES>;
@@ -96,12 +109,14 @@ __device__ inline void produce(SharedStorage& smem, const Arguments& arguments, 
 }
 
 // A stage is released one iteration late, when its `wgmma`s are known to be done.
-__device__ inline void mainloop(Accumulators& acc, SharedStorage& smem, State& state, u32 stages,
-                                u32 warp) {
-  const A a(shared_address(smem.stages) + warp / 4 * 64 * SWIZZLE_BYTES);
-  const B b(shared_address(smem.stages) + A_BYTES);
+template <class Accumulators, int SEGMENT>
+__device__ Acc mainloop(SharedStorage& smem, State& state, u32 stages, u32 warp,
+                        u32 have_low_parts = 0) {
+  Accumulators acc;
+  const SmemDescriptor<A_MN_MAJOR> a(shared_address(smem.stages) + warp / 4 * 64 * SWIZZLE_BYTES);
+  const SmemDescriptor<B_MN_MAJOR> b(shared_address(smem.stages) + A_BYTES);
   u32 left = stages;
-  do {
+  while (true) {
     const u32 segment = SEGMENT > 0 ? min(left, u32(SEGMENT)) : left;
     u32 previous = 0, i = 0;
 #pragma unroll 1
@@ -119,82 +134,92 @@ __device__ inline void mainloop(Accumulators& acc, SharedStorage& smem, State& s
     } while (i < segment);
     wgmma_wait<0>();
     smem.pipeline.consumer_release(previous);
-    acc.end_segment({left == stages, left == segment, shared_address(smem.buffers[warp])});
-    left -= segment;
-  } while (left > 0);
+    const bool is_first = !SEGMENT || left == stages;
+    if (!SEGMENT || (left -= segment) == 0) {
+      acc.finish(is_first, smem.buffers[warp], have_low_parts);
+      return acc.result;
+    }
+    if constexpr (SEGMENT > 0) acc.end_segment(is_first, smem.buffers[warp]);
+  }
 }
 
-__device__ inline void consume(SharedStorage& smem, const Tensors& tensors,
-                               const Arguments& arguments, const TensorMap& out, u32 warp) {
+// If it ADAPTS, a tile in which one term may dominate a sum is promoted after every k-step.
+template <class Scales>
+__device__ Acc split_product(SharedStorage& smem, State& state, const Scales& tile, TileCoord coord,
+                             const Tensors& tensors, const Arguments& arguments, u32 warp) {
+  const Gemm& gemm = arguments.gemm;
+  const u32 have_low = tile.low_parts_of(warp);
+  Acc acc = ADAPTS && warp_uniform(tile.may_be_dominated)
+                ? mainloop<SplitAccumulators<1>, 0>(smem, state, stages_of(gemm), warp, have_low)
+                : mainloop<Accumulators, SEGMENT>(smem, state, stages_of(gemm), warp, have_low);
+  // `load_scales` has left these in L1.
+  const RowScale* all = arguments.layout.rows.of(tensors.scratch, gemm, coord.matrix);
+  const RowScale rows[] = {all[min(row_of(coord, 0), u32(gemm.m) - 1)],
+                           all[min(row_of(coord, 2), u32(gemm.m) - 1)]};
+  unscale(acc, coord, rows, tile.columns, tensors.bias, tensors.scratch, arguments.layout, gemm);
+  return acc;
+}
+
+template <class Storage>
+__device__ void consume(Storage& smem, const Tensors& tensors, const Arguments& arguments,
+                        const TensorMap& out, u32 warp) {
   const Gemm& gemm = arguments.gemm;
   State state;
+  PipelineState<2> of_scales;
   pdl_wait();
   for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
        cluster_tile += gridDim.x / CLUSTER) {
     TileCoord coord = tile_of(cluster_tile, arguments);
     coord.row += warp * WARP_ROWS;
-    Accumulators acc;
-    mainloop(acc, smem, state, stages_of(gemm), warp);
-
+    Acc acc;
     if constexpr (SPLIT) {
-      const ScratchLayout& layout = arguments.layout;
-      const RowScale* rows = layout.rows.of(tensors.scratch, gemm, coord.matrix);
-      const RowScale* columns = layout.columns.of(tensors.scratch, gemm, coord.matrix);
-      if (!unscale_if_safe(acc.result, coord, gemm, rows, columns)) {
-        const u32 work = unscale(acc.result, coord, gemm, rows, columns);
-        if (work && lane_index() == 0) atomicAdd(&layout.repair_info(tensors.scratch).work, work);
-      }
-    }
-    add_bias(acc.result, coord, gemm, tensors.bias);
-    const i64 matrix = gemm.offset(coord.matrix, gemm.out);
-    const u32 buffers = shared_address(smem.buffers[warp]);
-    if constexpr (TMA_STORE) {
-      store_by_tma(acc.result, coord, out, matrix, buffers);
+      smem.scales.consumer_wait(of_scales);
+      acc =
+          split_product(smem, state, smem.tiles[of_scales.stage], coord, tensors, arguments, warp);
+      smem.scales.consumer_release(of_scales.stage);
+      of_scales.advance();
+      if (LONG_SUM) note_weights(smem.repair_info, 0, acc, coord, gemm);
     } else {
-      store_strided(acc.result, coord, gemm, tensors.out + matrix, buffers);
+      acc = mainloop<Accumulators, SEGMENT>(smem, state, stages_of(gemm), warp);
+      add_bias(acc, coord, gemm, tensors.bias);
+    }
+    const i64 matrix = gemm.offset(coord.matrix, gemm.out);
+    const u32 buffers = shared_address(smem.buffers + warp);
+    if constexpr (TMA_STORE) {
+      store_by_tma<STORE_STAGES>(acc, coord, out, matrix, buffers);
+    } else if constexpr (SPLIT) {
+      store_rows<OUT_PACKED, BULK_STORE>(acc, coord, gemm, tensors.out, smem.buffers[warp]);
+    } else {
+      store_strided(acc, coord, gemm, tensors.out + matrix, buffers);
     }
   }
-  if (TMA_STORE && lane_index() == 0) tma_store_wait<0>();
+  if constexpr (LONG_SUM) {
+    bar_sync<CONSUMERS * WARPGROUP>(CONSUMER_BARRIER);
+    if (warp == 0) arguments.layout.repair_info(tensors.scratch).add_weights(smem.repair_info);
+  }
+  if (TMA_STORE ? lane_index() == 0 : BULK_STORE) tma_store_wait<0>();
 }
 
-// An otherwise idle warp finds the groups' weights of outliers.cuh. The groups rotate from tile to
-// tile, so that heavy rows at regular intervals still reach them all.
-__device__ inline void reduce_group_weights(char* scratch, const Arguments& arguments) {
+// One warp runs this. It also finds the groups' weights of outliers.cuh.
+template <class Storage>
+__device__ void load_scales(Storage& smem, const Tensors& tensors, const Arguments& arguments) {
   const Gemm& gemm = arguments.gemm;
   const ScratchLayout& layout = arguments.layout;
+  PipelineState<2> state;
   float max_weight = 0;
   pdl_wait();
   for (u32 cluster_tile = blockIdx.x / CLUSTER; cluster_tile < u32(arguments.cluster_tiles);
-       cluster_tile += gridDim.x / CLUSTER) {
-    const TileCoord tile = tile_of(cluster_tile, arguments);
-    const u32 rotation = gemm.unsplit(tile.matrix) + tile.row / TILE_M + tile.column / TILE_N;
-    const u32 lane = (lane_index() + rotation) % WARP;
-    const auto weight = [&](const ScratchLayout::Scales& scales, u32 first, u32 count, u32 end) {
-      const RowScale* row_scales = scales.of(scratch, gemm, tile.matrix);
-      float weight = 0;
-#pragma unroll
-      for (u32 i = 0; i < count; i += WARP) {
-        if (first + lane + i < end) weight = fmaxf(weight, row_scales[first + lane + i].weight);
-      }
-      return weight;
-    };
-    const float row = weight(layout.rows, tile.row, TILE_M, gemm.m);
-    const float column = weight(layout.columns, tile.column, TILE_N, gemm.n);
-    max_weight = fmaxf(max_weight, group_weight(row, column));
+       cluster_tile += gridDim.x / CLUSTER, state.advance()) {
+    const TileCoord coord = tile_of(cluster_tile, arguments);
+    smem.scales.producer_wait(state);
+    const float weight =
+        smem.tiles[state.stage].load(coord, tensors.bias, tensors.scratch, layout, gemm);
+    smem.scales.producer_commit(state);
+    const u32 rotation = gemm.unsplit(coord.matrix) + coord.row / TILE_M + coord.column / TILE_N;
+    max_weight = fmaxf(max_weight, __shfl_sync(FULL_MASK, weight, lane_index() + rotation));
   }
-  atomicMax(layout.repair_info(scratch).group_weights + lane_index(), __float_as_uint(max_weight));
-}
-
-// Whether so many sums look risky that bf16x6.cu should take over at once. A lane samples one.
-__device__ inline bool looks_heavy_tailed(char* scratch, const Arguments& arguments) {
-  constexpr int LEAST_RISKY = 6;
-  const Gemm& gemm = arguments.gemm;
-  const auto sample = [&](const ScratchLayout::Scales& scales, i64 size) {
-    return risk(scales.of(scratch, gemm, 0)[size * lane_index() / WARP]);
-  };
-  const float both =
-      sample(arguments.layout.rows, gemm.m) * sample(arguments.layout.columns, gemm.n);
-  return __popc(__ballot_sync(FULL_MASK, both > 1)) >= LEAST_RISKY;
+  atomicMax(layout.repair_info(tensors.scratch).group_weights + lane_index(),
+            __float_as_uint(max_weight));
 }
 
 extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
@@ -205,24 +230,26 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
   SharedStorage& smem = memory[0];
   const u32 warp = warp_uniform(warp_index());
   const bool produces = threadIdx.x == CONSUMER_WARPS * WARP;
+  static_assert(sizeof(SharedStorage) <= SHARED_BYTES, "the host allocates less");
   if (threadIdx.x == 0) smem.pipeline.init(CONSUMER_WARPS);
+  if (SPLIT && threadIdx.x == WARP)
+    smem.scales.init(CONSUMERS * WARPGROUP, WARP, /*has_tma=*/false);
+  if (LONG_SUM && warp == 2) smem.repair_info.clear();
   if (produces) prefetch_tensormap(a), prefetch_tensormap(b), prefetch_tensormap(out);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_arrive(), cluster_wait();
-  if (SPLIT && arguments.layout.takeover_work) {
+  if (SPLIT && !LONG_SUM && arguments.layout.takeover_work) {
     pdl_wait();
-    if (looks_heavy_tailed(tensors.scratch, arguments)) {
-      if (threadIdx.x == 0 && blockIdx.x == 0) {
-        arguments.layout.repair_info(tensors.scratch).work = arguments.layout.takeover_work;
-      }
+    if (looks_heavy_tailed(tensors.scratch, arguments.layout, arguments.gemm, arguments.gemm.m))
       return;
-    }
   }
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMERS > 1) setmaxnreg_dec<40>();
     if (produces) produce(smem, arguments, a, b);
-    if (SPLIT && warp == CONSUMER_WARPS + 1) reduce_group_weights(tensors.scratch, arguments);
+    if constexpr (SPLIT) {
+      if (warp == CONSUMER_WARPS + 1) load_scales(smem, tensors, arguments);
+    }
     __syncwarp();
   } else {
     if constexpr (CONSUMERS > 1) setmaxnreg_inc<232>();

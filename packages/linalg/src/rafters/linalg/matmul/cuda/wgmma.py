@@ -1,7 +1,6 @@
 """Launches wgmma.cu, with the kernels that prepare its operands and repair its result."""
 
 from dataclasses import replace
-from math import prod
 
 import torch
 
@@ -12,7 +11,7 @@ from rafters.core.launch import CudaLaunch
 from rafters.core.tensor_map import SWIZZLE_BYTES
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul import summation
-from rafters.linalg.matmul.cuda import bf16x6, bf16x6_plan, double, split, split_k, tiling
+from rafters.linalg.matmul.cuda import bf16x6, row_store, split, split_k, split_tiling, tiling
 from rafters.linalg.matmul.cuda.launch import gemm, launch
 from rafters.linalg.matmul.cuda.repack import repacked
 from rafters.linalg.matmul.cuda.scratch import Scratch
@@ -39,29 +38,25 @@ def launches(problem: Problem) -> list[CudaLaunch]:
             copies.append(repack)
             operand = TmaView(copy, False)
         operands.append(operand)
-    return [*copies, _launch(problem, split.scratch_for(problem), *operands)]
-
-
-def can_be_taken_over(problem: Problem) -> bool:
-    """By bf16x6.cu, whose idle launch would show in a small product."""
-    return bool(prod(problem.shape) * problem.k >= tuning(problem.gpu, "matmul").takeover_fmas)
+    tile, scratch = tiling.tile_for(problem), Scratch.of(problem, (0, 0), 0)
+    return [*copies, _launch(problem, problem, tile, scratch, *operands)]
 
 
 def _in_parts(problem: Problem) -> list[CudaLaunch]:
-    seen = split_k.in_splits(problem, tiling.splits_for(problem))
-    scratch, takeover = split.scratch_for(seen), []
-    if can_be_taken_over(problem):
-        schedule = bf16x6_plan.schedule_for(seen, may_split=False)
-        work = double.repair_work_in(seen, schedule.microseconds)
-        scratch = split.scratch_for(seen, bf16x6.blocks(seen, schedule), work)
-        takeover = [bf16x6.product(problem, seen, schedule, scratch)]
+    schedule = split_tiling.schedule_for(problem)
+    seen = split_k.in_splits(problem, schedule.splits)
+    tile = split_tiling.tile_of(seen, schedule)
+    scratch, rest = bf16x6.follow_up(problem, seen, split.part_bytes(seen))
+    is_long = summation.is_long(problem, summation.of_wgmma(problem))
     a, b = (TmaView(split.parts_of(x), False) for x in (seen.a, seen.b))
-    found = [split.split(seen, scratch), _launch(seen, scratch, a, b), *takeover]
-    return [*found, double.repair(seen, scratch), *split_k.reduction(problem, seen)]
+    return [split.split(seen, scratch, is_long), _launch(problem, seen, tile, scratch, a, b), *rest]
 
 
-def _launch(problem: Problem, scratch: Scratch, a: TmaView, b: TmaView) -> CudaLaunch:
-    tile, out, summed = tiling.tile_for(problem), writable(problem.out), summation.fastest(problem)
+def _launch(
+    whole: Problem, problem: Problem, tile: tiling.Tile, scratch: Scratch, a: TmaView, b: TmaView
+) -> CudaLaunch:
+    """`problem` is the `whole` one, or its splits."""
+    out, summed = writable(problem.out) if tile.store_stages else None, summation.of_wgmma(whole)
     element = a.matrices.dtype
     settings: dict[str, Setting] = {
         "Element": element,
@@ -70,6 +65,8 @@ def _launch(problem: Problem, scratch: Scratch, a: TmaView, b: TmaView) -> CudaL
         "A_MN_MAJOR": a.mn_major,
         "B_MN_MAJOR": b.mn_major,
         "TMA_STORE": out is not None,
+        **row_store.settings(problem, may_buffer=problem.is_float32 and out is None),
+        "SHARED_BYTES": tile.shared_bytes,
         "CONSUMERS": tile.rows // 64,  # warpgroups
         "TILE_N": tile.columns,
         "CLUSTER": tile.cluster,
@@ -77,7 +74,9 @@ def _launch(problem: Problem, scratch: Scratch, a: TmaView, b: TmaView) -> CudaL
         "STORE_STAGES": tile.store_stages,
         "SEGMENT": summed.segment * problem.dtype.itemsize // SWIZZLE_BYTES,  # in stages
         "PROMOTE_STEPS": summed.promote_k // _WGMMA_K,
-        "COMPENSATED": summed.compensated,
+        "ADAPTS": summed.adapts,
+        "SHORT_SUM": summation.is_short(whole),
+        "LONG_SUM": summation.is_long(whole, summed),
     }
     a_offset, b_offset = 0, scratch.b_parts if problem.is_float32 else 0
     a_map = a.map(0, tile.rows, a_offset, element == torch.float32)

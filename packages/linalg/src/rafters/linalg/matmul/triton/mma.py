@@ -1,6 +1,7 @@
 """The product on the tensor cores, a tile per program. Bound by those cores.
 
-It accumulates as accumulate.cuh does. `shape` is (M, N, K), and `b` is seen as N x K.
+Tensor cores truncate their accumulator, so it is kept short, and promoted as split_accumulators.cuh
+explains. `shape` is (M, N, K), and `b` is seen as N x K.
 """
 
 import triton

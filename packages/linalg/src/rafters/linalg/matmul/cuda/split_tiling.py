@@ -1,0 +1,79 @@
+"""How wgmma.cu cuts up a float32 product: the way with the least estimated time."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rafters.core.backend import gpu
+from rafters.core.device import Gpu
+from rafters.core.integers import bucket, ceil_div, clamp, round_up
+from rafters.core.symbolic import lift, specialized, unpacked
+from rafters.core.tensor_map import SWIZZLE_BYTES
+from rafters.core.tuning import tuning
+from rafters.linalg.matmul.cuda import row_store, tiling
+from rafters.linalg.matmul.cuda.launch import are_packed
+from rafters.linalg.matmul.cuda.split_k import LEAST_CHUNK, SPLIT_BYTES, reduction_microseconds
+from rafters.linalg.matmul.cuda.tma import writable
+from rafters.linalg.matmul.problem import Problem
+
+TILES = ((128, 128), (128, 112), (128, 96), (128, 80), (128, 64), (64, 128), (64, 96), (64, 64))
+_TILE_K, _BOX_COLUMNS = 32, SWIZZLE_BYTES // 4
+_SCALE_BYTES = 2048  # of the `TileScales`, beyond what the barriers leave
+
+
+class Schedule(NamedTuple):
+    rows: int
+    columns: int
+    cluster: int
+    splits: int  # of K, at most
+    microseconds: float = 0
+
+
+class _Shape(NamedTuple):
+    sizes: tuple[int, ...]  # M, N and K
+    counts: tuple[int, ...]  # of matrices in A, B and the result
+    are_packed: tuple[bool, ...]  # likewise
+
+
+def schedule_for(problem: Problem) -> Schedule:
+    sizes = tuple(bucket(round_up(size, 16), 6) for size in (problem.m, problem.n, problem.k))
+    counts = tuple(x.count for x in problem.matrices.values())
+    return unpacked(lift(_fastest, _Shape(sizes, counts, are_packed(problem)), gpu(problem)))
+
+
+def tile_of(problem: Problem, schedule: Schedule) -> tiling.Tile:
+    """TMA stores the result if it can, and then has a box for each 32 columns."""
+    rows, columns, cluster = specialized(schedule[:3])
+    boxes = columns // _BOX_COLUMNS if columns % _BOX_COLUMNS == 0 and writable(problem.out) else 0
+    buffers = boxes * rows * SWIZZLE_BYTES or row_store.buffer_bytes(rows, columns)
+    return tiling.filled(problem, rows, columns, cluster, boxes, buffers + _SCALE_BYTES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fastest(shape: _Shape, gpu: Gpu) -> Schedule:
+    return min(_schedules(shape, gpu), key=lambda schedule: schedule.microseconds)
+
+
+def _schedules(shape: _Shape, gpu: Gpu) -> Iterator[Schedule]:
+    """The partial sums of a split K take no more memory than the operands."""
+    tuned, (m, n, k), sms = tuning(gpu, "matmul"), shape.sizes, gpu.sm_count
+    costs, (of_a, of_b, matrices) = tuned.float16_parts, shape.counts
+    results, operands = matrices * m * n, (of_a * m + of_b * n) * k
+    most = max(min(4 * operands // (SPLIT_BYTES * results), k // LEAST_CHUNK), 1)
+    per_mb = [tuned.split_per_mb[not is_packed] for is_packed in shape.are_packed]
+    start = costs["start"] + 4e-6 * k * (per_mb[0] * of_a * m + per_mb[1] * of_b * n)
+    memory = costs["per_mb"] * 4e-6 * (results + operands)
+    for rows, columns in TILES:
+        down = ceil_div(m, rows)
+        cluster = tiling.pair_size(down) if rows == 128 and columns >= 96 else 1
+        tiles = matrices * round_up(down, cluster) * ceil_div(n, columns)
+        fixed, per_column = costs["stage"][rows // 128]
+        wanted = (1, 2, 3, 4, sms // tiles, 2 * sms // tiles)
+        for splits in {clamp(count, 1, most) for count in wanted}:
+            per_stored = costs["epilogue"][not shape.are_packed[2] and splits == 1]
+            epilogue = costs["tile"] + per_stored * columns * rows / 128
+            each = ceil_div(k, splits * _TILE_K) * (fixed + columns * per_column) + epilogue
+            time = ((ceil_div(tiles * splits, sms) * each) ** 4 + memory**4) ** 0.25
+            if splits > 1:
+                time += reduction_microseconds(gpu, splits, 4e-6 * results)
+            yield Schedule(rows, columns, cluster, splits, start + time)
