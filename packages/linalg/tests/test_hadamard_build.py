@@ -28,7 +28,7 @@ from harness import (
 from rafters.bench.kernels import resource_usage
 from rafters.core.arguments import i32
 from rafters.core.backend import choose, refusal
-from rafters.core.device import gpu_of
+from rafters.core.device import GPUS, gpu_of
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
 from rafters.linalg.hadamard import cuda
@@ -79,6 +79,7 @@ def test_every_kernel_compiles(gpu, absent):
         (H100, 1, 32_768, "cuda.cluster"),
         (H100, 256, 32_768, "cuda.tile"),
         (H100, 8192, 32_768, "cuda.cluster"),
+        (GPUS["H200"], 8192, 32_768, "cuda.tile"),
         (H100, 4096, 2**16, "cuda.cluster"),
         (H100, 512, 2**19, "cuda.passes"),
         (H100, 512, 11_008, "cuda.wgmma"),

@@ -36,6 +36,7 @@ class Gpu:
     sm_count: int
     threads_per_sm: int
     shared_bytes_per_sm: int
+    is_h200: bool = False  # which has the SMs of an H100, and faster memory
 
     def has(self, feature: Feature) -> bool:
         return self.capability >= (9, 0) if feature in _PORTABLE else self.capability == (9, 0)
@@ -72,7 +73,7 @@ class Gpu:
 
 
 GPUS = {
-    name: Gpu(0, capability, sm_count, threads_per_sm, shared_kib * 1024)
+    name: Gpu(0, capability, sm_count, threads_per_sm, shared_kib * 1024, name == "H200")
     for capability, threads_per_sm, shared_kib, sm_counts in (
         ((8, 0), 2048, 164, {"A100": 108, "A30": 56}),
         ((8, 6), 1536, 100, {"A10": 72, "A40": 84, "RTX 3090": 82}),
@@ -111,4 +112,5 @@ def gpu_of(device: torch.device) -> Gpu | None:
         sm_count=properties.multi_processor_count,
         threads_per_sm=properties.max_threads_per_multi_processor,
         shared_bytes_per_sm=properties.shared_memory_per_multiprocessor,
+        is_h200="H200" in properties.name,
     )

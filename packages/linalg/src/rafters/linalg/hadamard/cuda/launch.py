@@ -54,7 +54,7 @@ def cluster_is_preferred(problem: Problem) -> bool:
     # Such a row fills an SM, whose clock then bounds a tile. On an H200 a tile is still faster.
     is_plain = problem.x.dtype.itemsize == 2 and "signs" not in problem.tensors
     is_many = passes.single_pass(problem).segment_count >= _MANY_WAVES * gpu(problem).sm_count
-    if size > usual and is_plain and is_many:
+    if size > usual and is_plain and is_many and not gpu(problem).is_h200:
         return True
     return _spread(problem) >= (8 if size == usual else 2)
 
