@@ -155,8 +155,8 @@ def test_any_product_gets_launches_that_fit(gpu, shape, mode, transposed, batch)
             assert chosen["RAW_STAGES"] > chosen["STAGES"] >= 2
         elif "STAGES" in chosen:
             assert chosen["STAGES"] >= 4
-            least = 64 if chosen.get("B_MN_MAJOR") else 8  # the rows of a box, or of a swizzle
-            assert chosen["TILE_N"] // launch.cluster % least == 0
+            assert chosen["TILE_N"] // launch.cluster % 8 == 0  # the rows of a swizzle
+            assert mode == "float32" or chosen["TILE_N"] // launch.cluster >= 64
 
 
 FIRST_CALL = """

@@ -16,7 +16,7 @@ from rafters.linalg.matmul.cuda.schedules import TILE_K, TILE_M, Schedule
 from rafters.linalg.matmul.cuda.scratch import Scratch
 from rafters.linalg.matmul.problem import Problem
 
-_THREADS = 512
+_THREADS, _STEP_K = 512, 16
 _MOST_RAW_STAGES = 6
 
 
@@ -56,7 +56,7 @@ def _product(whole: Problem, seen: Problem, schedule: Schedule, scratch: Scratch
     buffers = row_store.buffer_bytes(TILE_M, tile_n) if settings["BULK_STORE"] else 0
     settings |= _pipelines(seen, tile_n, buffers)
     settings |= row_tiles.copy_settings("A", whole.a) | row_tiles.copy_settings("B", whole.b)
-    settings["PROMOTE_STEPS"] = summation.of_bf16x6(whole).promote_k // row_tiles.STEP_K
+    settings["PROMOTE_STEPS"] = summation.of_bf16x6(whole).promote_k // _STEP_K
     settings["TAKES_OVER"] = scratch.takeover_work > 0
     return launch(
         seen,

@@ -34,7 +34,7 @@ __device__ void store_to_smem(u32 buffer, Acc& acc, int first) {
 template <int STAGES>
 __device__ void store_by_tma(Acc& acc, TileCoord coord, const TensorMap& map, int z, u32 buffers) {
   static_assert(BOXES % STAGES == 0, "each tile starts at the first buffer");
-  constexpr int BATCH = STAGES == BOXES && SPLIT ? BOXES : 1;  // boxes that share a fence
+  constexpr int BATCH = SPLIT ? STAGES : 1;  // boxes that share a fence
   const auto buffer = [&](int box) { return buffers + box % STAGES * STORE_BYTES; };
 #pragma unroll
   for (int first = 0; first < BOXES; first += BATCH) {

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import WARP
-from rafters.core.integers import ceil_div, round_up
+from rafters.core.integers import round_up
 from rafters.core.launch import CudaLaunch
 from rafters.core.symbolic import lift, specialized
 from rafters.core.tensor_map import SWIZZLE_BYTES
@@ -39,7 +39,7 @@ def _sample(x: Matrices) -> Matrices:
 def _product(whole: Problem, seen: Problem, schedule: Schedule, scratch: Scratch) -> CudaLaunch:
     """`seen` is the `whole` problem, or its splits."""
     layout, tile_n = scratch.layout(seen), specialized(schedule.tile_n)
-    summed = summation.of_fp16x3(whole)
+    summed, fewest = summation.of_fp16x3(whole), row_tiles.blocks(seen, schedule)
     whole, seen = (row_tiles.oriented(x, schedule) for x in (whole, seen))
     a, b = TmaView(whole.a, is_mn_major(whole.a)), TmaView(split.parts_of(seen.b), False)
     by_tma = a.is_possible
@@ -60,7 +60,7 @@ def _product(whole: Problem, seen: Problem, schedule: Schedule, scratch: Scratch
         settings,
         replace(seen, b=b.matrices).pointers | {"scratch": scratch.tensor},
         fields,
-        blocks=lift(_blocks, fields["tiles"], fields["tile_columns"], gpu(seen).sm_count),
+        blocks=lift(_blocks, fewest, fields["tile_columns"], gpu(seen).sm_count),
         threads=_THREADS,
         shared_bytes=settings["SHARED_BYTES"],
         maps=(a.map(0, TILE_M) if by_tma else b_map, b_map),
@@ -74,9 +74,8 @@ def _in_splits(whole: TmaView, seen: Matrices) -> Matrices:
     return replace(seen, strides=(*batch, *of_splits, row, column))
 
 
-def _blocks(tiles: int, columns: int, sms: int) -> int:
-    """As few as take the fewest waves, or some more to make whole rows of tiles."""
-    fewest = ceil_div(tiles, ceil_div(tiles, sms))
+def _blocks(fewest: int, columns: int, sms: int) -> int:
+    """Some more than the `fewest`, if that makes whole rows of tiles."""
     return fewest if round_up(fewest, columns) > sms else round_up(fewest, columns)
 
 

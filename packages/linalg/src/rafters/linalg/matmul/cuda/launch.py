@@ -57,10 +57,6 @@ def is_packed(x: Matrices) -> bool:
     return (x.transposed() if is_mn_major(x) else x).is_packed
 
 
-def are_packed(problem: Problem) -> tuple[bool, ...]:
-    return is_packed(problem.a), is_packed(problem.b), problem.out.is_packed
-
-
 def strides(x: Matrices) -> dict[str, Any]:
     """The fields of a `Strides`."""
     return {"row": x.row_stride, "column": x.column_stride, "batch": x.batch_strides}

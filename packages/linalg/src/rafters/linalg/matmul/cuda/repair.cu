@@ -5,14 +5,9 @@
 // searches one tile at a time. It computes a few elements by itself, and leaves a tile with more to
 // the whole block. If much of the result needs repair, the blocks take whole panels instead.
 #include "dots.cuh"
+#include "float32_tensors.cuh"
 #include "panel.cuh"
 #include "repair_info.cuh"
-
-struct Tensors {
-  const float *a, *b, *bias;
-  float* out;
-  char* scratch;
-};
 
 struct Arguments {
   Gemm gemm;
@@ -164,8 +159,8 @@ struct Summary {
   __device__ Summary(char* scratch, const Arguments& arguments) {
     __shared__ RepairInfo of_warps[WARPS];
     const RepairInfo* infos = &arguments.layout.repair_info(scratch);
-    if (arguments.layout.takeover_work ||
-        !arguments.bf16x6_blocks) {  // a product of float16 parts has run
+    // If a product of float16 parts has run:
+    if (arguments.layout.takeover_work || !arguments.bf16x6_blocks) {
       add(*infos++);
       if (!arguments.layout.is_taken_over(scratch)) return;
       group_weight = work = peak = 0;

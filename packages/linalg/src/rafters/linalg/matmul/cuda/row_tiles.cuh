@@ -1,18 +1,13 @@
 // What bf16x6.cu and fp16x3.cu share: their arguments, and their tiles of 128 rows.
 #pragma once
 #include "accumulator_tile.cuh"
+#include "float32_tensors.cuh"
 #include "raw_tile.cuh"
 
 constexpr int TILE_M = 128, CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr u32 CONSUMER_BARRIER = 1;
 
 using RawA = RawTile<TILE_M, A_MN_MAJOR>;
-
-struct Tensors {
-  const float *a, *b, *bias;
-  float* out;
-  char* scratch;
-};
 
 struct Arguments {
   Gemm gemm;

@@ -10,7 +10,6 @@ from rafters.linalg.matmul.cuda.launch import gemm, is_mn_major, is_packed
 from rafters.linalg.matmul.cuda.schedules import TILE_M, Schedule
 from rafters.linalg.matmul.problem import Matrices, Problem
 
-STEP_K = 16
 BARRIER_BYTES = 512
 
 

@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 
 from rafters.core.backend import gpu
-from rafters.core.device import WARP, Gpu
+from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, round_up
 from rafters.core.launch import CudaLaunch
-from rafters.core.tuning import tuning
 from rafters.linalg.matmul.cuda.launch import gemm, launch
 from rafters.linalg.matmul.problem import Matrices, Problem
 
@@ -41,11 +40,6 @@ def in_splits(problem: Problem, most: int) -> Problem:
         bias=None,
         last_k=problem.k - (splits - 1) * chunk,
     )
-
-
-def reduction_microseconds(gpu: Gpu, splits: int, result_megabytes: float) -> float:
-    start, per_mb = tuning(gpu, "matmul").reduce
-    return float(start + per_mb * result_megabytes * splits)
 
 
 def reduction(problem: Problem, seen: Problem) -> list[CudaLaunch]:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from rafters.core.backend import gpu
 from rafters.core.device import Gpu
-from rafters.core.integers import bucket, ceil_div, clamp, round_up
+from rafters.core.integers import ceil_div, clamp, round_up
 from rafters.core.symbolic import lift, specialized, unpacked
 from rafters.core.tensor_map import SWIZZLE_BYTES
 from rafters.core.tuning import tuning
 from rafters.linalg.matmul.cuda import row_store, tiling
-from rafters.linalg.matmul.cuda.launch import are_packed
-from rafters.linalg.matmul.cuda.split_k import LEAST_CHUNK, SPLIT_BYTES, reduction_microseconds
+from rafters.linalg.matmul.cuda.search import Shape, microseconds
+from rafters.linalg.matmul.cuda.split_k import LEAST_CHUNK, SPLIT_BYTES
 from rafters.linalg.matmul.cuda.tma import writable
 from rafters.linalg.matmul.problem import Problem
 
@@ -29,16 +29,8 @@ class Schedule(NamedTuple):
     microseconds: float = 0
 
 
-class _Shape(NamedTuple):
-    sizes: tuple[int, ...]  # M, N and K
-    counts: tuple[int, ...]  # of matrices in A, B and the result
-    are_packed: tuple[bool, ...]  # likewise
-
-
 def schedule_for(problem: Problem) -> Schedule:
-    sizes = tuple(bucket(round_up(size, 16), 6) for size in (problem.m, problem.n, problem.k))
-    counts = tuple(x.count for x in problem.matrices.values())
-    return unpacked(lift(_fastest, _Shape(sizes, counts, are_packed(problem)), gpu(problem)))
+    return unpacked(lift(_fastest, Shape.of(problem), gpu(problem)))
 
 
 def tile_of(problem: Problem, schedule: Schedule) -> tiling.Tile:
@@ -50,19 +42,17 @@ def tile_of(problem: Problem, schedule: Schedule) -> tiling.Tile:
 
 
 @functools.lru_cache(maxsize=4096)
-def _fastest(shape: _Shape, gpu: Gpu) -> Schedule:
+def _fastest(shape: Shape, gpu: Gpu) -> Schedule:
     return min(_schedules(shape, gpu), key=lambda schedule: schedule.microseconds)
 
 
-def _schedules(shape: _Shape, gpu: Gpu) -> Iterator[Schedule]:
+def _schedules(shape: Shape, gpu: Gpu) -> Iterator[Schedule]:
     """The partial sums of a split K take no more memory than the operands."""
-    tuned, (m, n, k), sms = tuning(gpu, "matmul"), shape.sizes, gpu.sm_count
-    costs, (of_a, of_b, matrices) = tuned.float16_parts, shape.counts
-    results, operands = matrices * m * n, (of_a * m + of_b * n) * k
-    most = max(min(4 * operands // (SPLIT_BYTES * results), k // LEAST_CHUNK), 1)
+    tuned, (m, n), k, sms = tuning(gpu, "matmul"), shape.sides, shape.k, gpu.sm_count
+    costs, matrices, (of_a, of_b) = tuned.float16_parts, shape.counts[2], shape.operands
+    most = max(min(4 * (of_a + of_b) // (SPLIT_BYTES * shape.results), k // LEAST_CHUNK), 1)
     per_mb = [tuned.split_per_mb[not is_packed] for is_packed in shape.are_packed]
-    start = costs["start"] + 4e-6 * k * (per_mb[0] * of_a * m + per_mb[1] * of_b * n)
-    memory = costs["per_mb"] * 4e-6 * (results + operands)
+    start = costs["start"] + 4e-6 * (per_mb[0] * of_a + per_mb[1] * of_b)
     for rows, columns in TILES:
         down = ceil_div(m, rows)
         cluster = tiling.pair_size(down) if rows == 128 and columns >= 96 else 1
@@ -73,7 +63,5 @@ def _schedules(shape: _Shape, gpu: Gpu) -> Iterator[Schedule]:
             per_stored = costs["epilogue"][not shape.are_packed[2] and splits == 1]
             epilogue = costs["tile"] + per_stored * columns * rows / 128
             each = ceil_div(k, splits * _TILE_K) * (fixed + columns * per_column) + epilogue
-            time = ((ceil_div(tiles * splits, sms) * each) ** 4 + memory**4) ** 0.25
-            if splits > 1:
-                time += reduction_microseconds(gpu, splits, 4e-6 * results)
+            time = microseconds(shape, gpu, tiles, splits, each, costs["per_mb"])
             yield Schedule(rows, columns, cluster, splits, start + time)
