@@ -69,6 +69,15 @@ def test_tuning_keeps_only_a_faster_value(monkeypatch, fastest):
     assert not any("block_threads" in line for line in lines)  # it changes no plan here
 
 
+def test_tuning_reaches_a_cached_search(monkeypatch):
+    monkeypatch.setattr(tune._Case, "seconds", lambda _: 1)
+    series = suites.select(["matmul"], DEVICE, quick=True)[0]
+    first = series.workloads[0]
+    square = replace(first, parameters=first.parameters | {"shape": [1024, 1024, 1024]})
+    lines = tune.refit([replace(series, workloads=(square,))], H100, "matmul.float16_parts.stage")
+    assert any("is no better" in line for line in lines)
+
+
 @pytest.mark.gpu
 def test_tuning_times_a_workload():
     command = "tune", "softmax", "--filter", "262144x64", "--constant", "warp_threads"

@@ -11,7 +11,7 @@ from rafters.bench.job import job_of
 from rafters.bench.workload import HOST, OURS, Series
 from rafters.core.device import Gpu
 from rafters.core.operator import forget_all_plans
-from rafters.core.tuning import record_of
+from rafters.core.tuning import forget_searches, record_of
 
 _GAIN = 0.97  # a ratio of times above this may be noise
 
@@ -24,9 +24,11 @@ class _Case:
         self._calls = kernels.calls_of(partial(job.call(OURS), *inputs), gpu)
 
     def plans(self) -> object:
+        forget_searches()
         return [call.launches() for call in self._calls]
 
     def seconds(self) -> float:
+        forget_searches()
         forget_all_plans()
         (found,) = runner.measure_case(self._series, self._series.workloads[0]).measurements
         if found.seconds is None:
@@ -70,6 +72,7 @@ def _try(cases: list[_Case], holder: Any, key: Any, factor: float) -> str | None
         return f"{old} -> {new} fails: {' '.join(str(error).split())[:100]}"
     finally:
         holder[key] = old
+        forget_searches()
     if not changed:
         return None
     ratio = geometric_mean(time / case.seconds() for time, case in zip(trial, changed, strict=True))

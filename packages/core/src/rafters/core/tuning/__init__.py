@@ -2,15 +2,31 @@
 
 import functools
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from rafters.core.device import GPUS, Gpu
+
+_T = TypeVar("_T")
+_searches: list[Any] = []
 
 
 def tuning(gpu: Gpu | None, section: str) -> SimpleNamespace:
     """Triton's interpreter, which has no GPU, gets Hopper's."""
     return record_of(gpu or GPUS["H100"])[section]
+
+
+def cached_search(search: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches a function that reads a record, until `forget_searches`."""
+    _searches.append(cached := functools.lru_cache(maxsize=4096)(search))
+    return cached
+
+
+def forget_searches() -> None:
+    for search in _searches:
+        search.cache_clear()
 
 
 def record_of(gpu: Gpu) -> dict[str, SimpleNamespace]:

@@ -1,6 +1,5 @@
 """How bf16x6.cu and fp16x3.cu cut up a product: the way with the least estimated time."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from rafters.core.backend import gpu
 from rafters.core.device import Gpu
 from rafters.core.integers import ceil_div, round_up
 from rafters.core.symbolic import lift, unpacked
-from rafters.core.tuning import tuning
+from rafters.core.tuning import cached_search, tuning
 from rafters.linalg.matmul import summation
 from rafters.linalg.matmul.cuda.search import Shape, microseconds
 from rafters.linalg.matmul.cuda.split_k import LEAST_CHUNK, SPLIT_BYTES
@@ -36,7 +35,7 @@ def of_fp16x3(problem: Problem) -> Schedule:
     return unpacked(lift(_fastest, Shape.of(problem), gpu(problem), *options))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_search
 def _fastest(shape: Shape, gpu: Gpu, kernel: str, promote_k: int, may_split: bool) -> Schedule:
     found = _schedules(shape, gpu, kernel, promote_k, may_split)
     return min(found, key=lambda schedule: schedule.microseconds)

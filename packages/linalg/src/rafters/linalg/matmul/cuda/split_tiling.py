@@ -1,6 +1,5 @@
 """How wgmma.cu cuts up a float32 product: the way with the least estimated time."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from rafters.core.device import Gpu
 from rafters.core.integers import ceil_div, clamp, round_up
 from rafters.core.symbolic import lift, specialized, unpacked
 from rafters.core.tensor_map import SWIZZLE_BYTES
-from rafters.core.tuning import tuning
+from rafters.core.tuning import cached_search, tuning
 from rafters.linalg.matmul.cuda import row_store, tiling
 from rafters.linalg.matmul.cuda.search import Shape, microseconds
 from rafters.linalg.matmul.cuda.split_k import LEAST_CHUNK, SPLIT_BYTES
@@ -41,7 +40,7 @@ def tile_of(problem: Problem, schedule: Schedule) -> tiling.Tile:
     return tiling.filled(problem, rows, columns, cluster, boxes, buffers + _SCALE_BYTES)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_search
 def _fastest(shape: Shape, gpu: Gpu) -> Schedule:
     return min(_schedules(shape, gpu), key=lambda schedule: schedule.microseconds)
 
