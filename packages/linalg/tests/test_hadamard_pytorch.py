@@ -71,6 +71,12 @@ def test_function_transforms():
     assert torch.equal(torch.vmap(quantize)(x)[1], quantize(x)[1])
 
 
+def test_a_compiled_transform_takes_a_second_width():
+    traced = torch.compile(torch.vmap(hadamard_rotate), fullgraph=True, backend="aot_eager")
+    for x in (normal(3, 12), normal(3, 20)):
+        torch.testing.assert_close(traced(x), hadamard_rotate(x))
+
+
 def test_a_default_base_can_be_built_inside_a_transform():
     x = normal(24)
     matrices.default_base.cache_clear()

@@ -1,6 +1,7 @@
 """Hadamard matrices. People bake them into weights, so no entry may ever change."""
 
 import functools
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -68,7 +69,8 @@ def is_known(order: int) -> bool:
 
 def default_order(size: int) -> int:
     """Of the base of a block; 1 if it needs none."""
-    odd_part = size // largest_power_of_two_in(size)
+    # `torch.compile` may trace the size as a symbol, but each order has its own matrix.
+    odd_part = operator.index(size // largest_power_of_two_in(size))
     return 1 if odd_part == 1 else 4 * odd_part
 
 
