@@ -1,12 +1,12 @@
 """The launchers of the strip kernels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import frexp, prod
 from pathlib import Path
 
 import torch
 
+from rafters.attention.cuda import packing
 from rafters.attention.cuda.strip import arguments, cost
 from rafters.attention.cuda.strip.layout import layout_of
 from rafters.attention.cuda.strip.splits import Split
@@ -15,7 +15,7 @@ from rafters.attention.problem import Problem
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import WARP
-from rafters.core.launch import BoundLaunch, CudaLaunch, Launch
+from rafters.core.launch import CudaLaunch, Launch
 from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 
@@ -25,35 +25,21 @@ _POINTERS = (
 )
 
 
-@dataclass(frozen=True)
-class _Copy:
-    """PyTorch's copy of the start of one tensor into another."""
-
-    tensors: Sequence[TensorSpec]
-
-    def bind(self) -> BoundLaunch:
-        part = tuple(lift(slice, size) for size in self.tensors[1].shape)
-        return BoundLaunch(lambda part, tensors: tensors[1].copy_(tensors[0].detach()[part]), part)
-
-
 def forward(problem: Problem) -> list[CudaLaunch]:
     return [_launch(problem, *_choose(problem, "forward"), pdl=True)]
 
 
 def backward(problem: Problem) -> list[Launch]:
-    copies, operands = [], dict(problem.operands)
-    if not (grad := problem["grad"]).is_packed:
-        # Copying is much faster than reading element by element. Broadcast axes stay broadcast.
-        *outer, _ = (size if step else 1 for size, step in zip(grad.shape, grad.steps, strict=True))
-        packed = TensorSpec.contiguous("packed_grad", grad.dtype, (*outer, problem.dim))
-        copies.append(_Copy((grad, packed)))
-        operands["grad"] = replace(packed, shape=grad.shape, strides=packed.steps)
+    copies, with_copies = [], problem
+    if not problem["grad"].is_packed:  # copying is much faster than reading element by element
+        with_copies, copy = packing.packed(problem, "grad")
+        copies.append(copy)
     passes = [_choose(problem, "query_gradient"), _choose(problem, "key_gradient")]
     scratch = {"statistics": arguments.statistics_shape(problem)}
     if "drpb" in problem.outputs:
         split = passes[0][1]
         scratch["drpb_parts"] = (split.strips * split.parts // problem.heads, *problem["rpb"].shape)
-    operands |= {
+    operands = dict(with_copies.operands) | {
         name: TensorSpec.contiguous(name, torch.float32, shape) for name, shape in scratch.items()
     }
     # Blocks that start among many others, or among others of another size, leave gaps in the SMs.
