@@ -158,8 +158,8 @@ def test_natten_agrees(grid, options, dtype):
     call = plain_call((2, *grid, 2, 64), dtype=dtype, **options)
     torch.use_deterministic_algorithms(False)  # `poisoned` set it, and hopper-fna refuses it
     if len(grid) != 2 and torch.cuda.get_device_capability() == (9, 0):
-        # A build of NATTEN that is cut down to save hours has only this forward.
-        function, call.grads = partial(function, backend="hopper-fna"), []
+        # A build of NATTEN that is cut down to save hours has only this backend.
+        function = partial(function, backend="hopper-fna")
     theirs = call.results(lambda **a: function(**a, return_lse=True))
     bound = 2e-5 if dtype == torch.float32 else 2e-2
     has_wgmma = dtype == torch.bfloat16 and has(Feature.WGMMA)

@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from attention_checks import Call, plain_call, random_call, random_large_call
+from attention_checks import plain_call, random_call, random_large_call
 from harness import current_gpu, each, each_tool, few_or_all, normal, run_sanitized
+from rafters.attention.cuda.strip import limits as strip_limits
 from rafters.core.tuning import tuning
 from unfused_checks import on, random_step
 
@@ -42,12 +43,16 @@ def test_large_windows_are_clean(backend, tool):
 
 
 def large_calls():
-    """Forwards. The last two have several work tiles for each block, from the tile counter."""
+    """The last two have several work tiles for each block, from the tile counter, and partial sums
+    for their additional keys."""
     tuning(current_gpu(), "sm90_attention").dynamic_steps = 0
-    for seed in SEEDS:
-        yield Call(random_large_call(seed).arguments)
+    strip_limits._DIMS = ()  # or it would take a small window's backward
+    yield from map(random_large_call, SEEDS)
     for dim in (64, 128):
-        yield Call(plain_call((60, 20, 21, 2, dim), 15, torch.bfloat16).arguments)
+        call = plain_call((9, 31, 41, 2, dim), 13, torch.bfloat16)
+        for name in ("additional_keys", "additional_values"):
+            call.arguments[name] = normal(9, 5, 2, dim, dtype=torch.bfloat16)
+        yield call
 
 
 def calls(backend):

@@ -1,7 +1,8 @@
-"""What the large-window kernel serves, and how it tiles and compiles. None of this needs a GPU."""
+"""What the large-window kernels serve, and how they tile and compile. None of this needs a GPU."""
 
 import itertools
 import random
+import re
 from math import prod
 
 import pytest
@@ -9,7 +10,9 @@ import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
 from harness import A100, H100, rarely
-from rafters.attention.cuda.sm90.launch import forward
+from rafters.attention.cuda.sm90 import limits
+from rafters.attention.cuda.sm90.backward.launch import backward
+from rafters.attention.cuda.sm90.forward.launch import forward
 from rafters.attention.cuda.sm90.tiling import TILE_M, WIDTHS, best_tiling
 from rafters.attention.window import Window
 from rafters.bench.kernels import disassembly, resource_usage
@@ -27,6 +30,10 @@ def launch_of(q, size, extra=0):
     return forward(problems_on(H100, inputs(q, extra), size)[0])[0]
 
 
+def backward_of(q, size, extra=0):
+    return backward(problems_on(H100, inputs(q, extra), size)[1])
+
+
 @pytest.mark.parametrize(
     ("q", "size", "extra", "expected"),
     [
@@ -42,7 +49,7 @@ def launch_of(q, size, extra=0):
     ],
 )
 def test_auto_takes_what_measured_faster(q, size, extra, expected):
-    assert chosen_on(H100, "auto", inputs(q, extra), size) == (expected, "triton.halo")
+    assert chosen_on(H100, "auto", inputs(q, extra), size) == (expected, expected)
     assert chosen_on(H100, "cuda", inputs(q, extra), size) == ("cuda.wgmma",) * 2
 
 
@@ -63,9 +70,9 @@ def test_the_rest_stays_with_triton(gpu, tensors, reason):
     assert chosen_on(gpu, "auto", tensors, 500) == ("triton.halo",) * 2
 
 
-def test_it_needs_triton_for_its_backward(monkeypatch):
+def test_it_needs_no_triton(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert chosen_on(H100, "auto", inputs(meta(1, 9000, 8, 64)), 500) == ("torch",) * 2
+    assert chosen_on(H100, "auto", inputs(meta(1, 9000, 8, 64)), 500) == ("cuda.wgmma",) * 2
 
 
 def counted_steps(window, queries, keys):
@@ -77,17 +84,35 @@ def counted_steps(window, queries, keys):
 
 def test_tiles_fit_and_their_steps_are_counted_right():
     rng = random.Random(0)
-    for rank, widths in itertools.product([1, 2, 3] * 8, WIDTHS.values()):
+    for rank, widths in itertools.product([1, 2, 3] * 8, WIDTHS["forward"].values()):
         sizes = [rng.randint(1, 20) for _ in range(rank)]
         windows = tuple(
             Window(rng.randint(k, 32), k, rng.choice([1, rng.randint(1, k)]), 1, rng.random() < 0.3)
             for k in sizes
         )
         tiling = best_tiling(windows, widths, TUNED.per_step, TUNED.per_tile)
-        assert prod(tiling.queries) <= TILE_M
-        assert prod(tiling.keys) <= tiling.width
-        axes = map(list, map(counted_steps, windows, tiling.queries, tiling.keys))
+        assert prod(tiling.own) <= TILE_M
+        assert prod(tiling.halo) <= tiling.width
+        axes = map(list, map(counted_steps, windows, tiling.own, tiling.halo))
         assert tiling.steps == pytest.approx(prod(sum(axis) / len(axis) for axis in axes))
+
+
+@pytest.mark.parametrize("owns_keys", [False, True])
+def test_skipped_steps_are_counted_right(owns_keys):
+    """Each consumer has half of an own tile, and halo tiles are aligned to the halo's end."""
+    rng = random.Random(0)
+    for _ in range(20):
+        size = rng.randint(2, 600)
+        window = Window(1024, size, rng.choice([1, rng.randint(1, size)]), 1, rng.random() < 0.3)
+        sees = torch.zeros(1024, 1024, dtype=torch.bool)
+        for query in range(1024):
+            sees[query, keys_of(query, *window)] = True
+        tiling = best_tiling((window,), (64,), 6.0, 128.0, owns_keys, skip_saving=0.5)
+        (own,), (side,), steps = tiling.own, tiling.halo, []
+        for rows in (sees.T if owns_keys else sees).split(own):
+            halves = [half.any(0).nonzero() for half in rows.chunk(2)]
+            steps += [len(((max(map(max, halves)) - met) // side).unique()) for met in halves]
+        assert (own, tiling.steps) == (TILE_M, pytest.approx(sum(steps) / len(steps)))
 
 
 @pytest.mark.parametrize(
@@ -103,19 +128,21 @@ def test_tiles_fit_and_their_steps_are_counted_right():
 )
 def test_little_more_than_the_needed_work(grid, sizes, strides, most):
     windows = tuple(Window(*axis, 1, False) for axis in zip(grid, sizes, strides, strict=True))
-    tiling = best_tiling(windows, WIDTHS[128], TUNED.per_step, TUNED.per_tile)
-    work_tiles = prod(-(-length // side) for length, side in zip(grid, tiling.queries, strict=True))
+    tiling = best_tiling(windows, WIDTHS["forward"][128], TUNED.per_step, TUNED.per_tile)
+    work_tiles = prod(-(-length // side) for length, side in zip(grid, tiling.own, strict=True))
     assert 1 <= work_tiles * TILE_M * tiling.steps * tiling.width / prod(grid) / prod(sizes) <= most
 
 
 @pytest.mark.parametrize(("rank", "longest", "size"), [(1, 9000, 300), (2, 200, 24), (3, 40, 9)])
 def test_fifty_grids_compile_at_most_three_variants(rank, longest, size):
-    rng, programs = random.Random(0), set()
+    rng, programs, backward_programs = random.Random(0), set(), set()
     for _ in range(50):
         grid = [rng.randint(size, longest) for _ in range(rank)]
         q = meta(rng.randint(1, 20), *grid, 3, 64)
         programs.add(launch_of(q, size, rng.randint(1, 300)).program)
+        backward_programs |= {x.program for x in backward_of(q, size, rng.randint(1, 300))}
     assert len(programs) <= 3
+    assert len(backward_programs) <= 5  # dQ at two widths, and three other kernels
 
 
 @pytest.mark.parametrize(
@@ -131,3 +158,38 @@ def test_it_compiles_without_spills_or_waits_between_products(q, size, extra):
     assert launch.shared_bytes <= H100.shared_bytes_per_block
     assert resource_usage(launch.cubin())["STACK"] == 0
     assert disassembly(launch.cubin()).count("WARPGROUP.DEPBAR") == 4
+
+
+def register_operands(code, suffix):
+    """The first register of each A operand. B is transposed in the sums over tokens."""
+    return set(re.findall(rf"HGMMA\S+ R\d+, R(\d+)\S*, gdesc\[\w+\]{suffix},", code))
+
+
+@pytest.mark.parametrize(
+    ("q", "size", "extra"),
+    [
+        (meta(1, 256, 256, 24, 128), 80, 77),
+        rarely(meta(1, 30, 48, 80, 24, 128), (18, 24, 24), 0),
+        rarely(meta(1, 32, 128, 128, 4, 64), 11, 0),
+        rarely(meta(1, 256, 448, 16, 64, dtype=torch.float16), 31, 77),
+        rarely(meta(1, 9000, 4, 128, dtype=torch.float16), 600, 0),
+    ],
+)
+def test_the_backwards_consumers_compile_soundly(q, size, extra):
+    """In 3-D the producer spills a few words for each work tile, which costs nothing."""
+    for launch in backward_of(q, size, extra)[:3]:
+        assert launch.shared_bytes <= H100.shared_bytes_per_block
+        code = disassembly(launch.cubin()).split("USETMAXREG")[1]
+        assert not re.search("LDL|STL", code)
+        assert code.count("WARPGROUP.DEPBAR") == 6 - launch.settings["OWNS_KEYS"]
+        if launch.settings["OWN_IN_REGISTERS"]:  # see WIDTHS
+            own, weights = register_operands(code, ""), register_operands(code, ".tnspB")
+            assert min(len(own), len(weights)) >= 4
+            assert not own & weights
+
+
+def test_an_output_that_no_tensor_map_spans_is_left_to_triton():
+    q = meta(1, 1, 1, 32, 128).expand(1, 1024, 2048, 32, 128)
+    problem = problems_on(H100, inputs(q), 2, dilation=512)[1]
+    assert limits.refusal(problem) is None
+    assert "32 bits" in limits.backward_refusal(problem)

@@ -30,10 +30,10 @@ __device__ inline Range keys_of(int query, const int& length, const int& size, c
 }
 
 // The inverse: the queries that see a key.
-template <int SIZE, int STRIDE, bool CAUSAL>
-__device__ Range queries_of(int key, const int& length) {
-  const auto round_down = [](u32 query) -> int { return query / STRIDE * STRIDE; };
-  const int reach = CAUSAL ? SIZE : SIZE / 2 - STRIDE / 2 + STRIDE;
-  const int first = CAUSAL ? key : key < SIZE ? 0 : round_down(key - SIZE + reach);
-  return {first, key >= length - SIZE ? length : min(round_down(key + reach), length)};
+__device__ inline Range queries_of(int key, const int& length, int size, int stride,
+                                   bool is_causal) {
+  const auto round_down = [=](u32 query) -> int { return query / stride * stride; };
+  const int reach = is_causal ? size : size / 2 - stride / 2 + stride;
+  const int first = is_causal ? key : key < size ? 0 : round_down(key - size + reach);
+  return {first, key >= length - size ? length : min(round_down(key + reach), length)};
 }

@@ -1,1 +1,1 @@
-"""The forward for large windows, on Hopper's tensor cores."""
+"""Large windows, on Hopper's tensor cores."""

@@ -1,75 +1,92 @@
-// The mask: which keys of a tile a query sees.
+// The mask: which tokens of a halo tile each own token meets. The producer builds it, a thread for
+// each row, and the consumers apply it.
 //
 // A tile's shape is not compiled in. For each axis and each position p along it, a suffix mask has
-// the tile's keys that lie at p or beyond. On one axis, a window is the difference of two of those.
+// the tile's tokens that lie at p or beyond. On one axis, a window is the difference of two of
+// them.
 #pragma once
-#include "storage.cuh"
+#include <rafters/ptx/math.cuh>
+#include <rafters/ptx/wgmma.cuh>
+
 #include "work_tile.cuh"
 
+static_assert(TILE_M == WARPGROUP);
+
+// A quad of consumer lanes shares a row of scores. Each lane has a bit for each of its scores.
+using Bits = conditional_t<(TILE_N <= 128), u32, u64>;
+constexpr Bits ALL_BITS = ~Bits(0) >> (8 * sizeof(Bits) - TILE_N / 4);
+
+struct alignas(16) RowMask {
+  Bits lanes[4];
+};
+
 // The whole block calls this, before a barrier. Axis RANK is that of the extra keys.
-__device__ inline void fill_suffix_masks(SharedStorage& smem, const Arguments& arguments) {
+__device__ inline void fill_suffix_masks(RowMask* suffix_masks, const Geometry& geometry) {
   const int quad_lane = warp_index() % 4;
-  int inner = arguments.keys, first = 0;
+  int inner = geometry.halo, first = 0;
 #pragma unroll
   for (int a = 0; a < RANK + HAS_EXTRA; ++a) {
-    const int side = a < RANK ? arguments.axes[a].keys : arguments.keys;
+    const int side = a < RANK ? geometry.axes[a].halo : geometry.halo;
     inner = a < RANK ? u32(inner) / side : 1;
-    int positions[2];  // of the keys that have this lane's bit in each word
+    int positions[2];  // of the tokens that have this lane's bit in each word
 #pragma unroll
     for (int word = 0; word < 2; ++word) {
-      const int key = word * 128 + lane_index() / 2 * 8 + quad_lane * 2 + lane_index() % 2;
-      positions[word] = key < arguments.keys ? int(u32(key) / inner % side) : -1;
+      const int token = word * 128 + lane_index() / 2 * 8 + quad_lane * 2 + lane_index() % 2;
+      positions[word] = token < geometry.halo ? int(u32(token) / inner % side) : -1;
     }
     for (int p = warp_uniform(warp_index() / 4); p <= side; p += CONSUMERS + 1) {
       const u64 low = __ballot_sync(FULL_MASK, positions[0] >= p);
       const u64 high = __ballot_sync(FULL_MASK, positions[1] >= p);
-      if (lane_index() == 0) smem.suffix_masks[first + p].lanes[quad_lane] = high << 32 | low;
+      if (lane_index() == 0) suffix_masks[first + p].lanes[quad_lane] = high << 32 | low;
     }
     first += side + 1;
   }
 }
 
-// One query of a work tile: its window and its output. A row without a query borrows a window.
-struct Row {
-  Range keys[RANK];
-  OutputOffsets output;
-
-  __device__ Row(u32 row, const WorkTile& work) {
-    const Arguments& arguments = work.arguments;
-    const Strides &out = arguments.out, &lse = arguments.lse;
-    output.out = work.batch * out.batch + work.head * out.head;
-    output.lse = work.batch * lse.batch + work.head * lse.head;
-    bool exists = row < arguments.queries;
+__device__ inline RowMask row_mask(const Window& window, const HaloTile& tile,
+                                   const RowMask* suffix_masks, const Geometry& geometry) {
+  RowMask mask = {{ALL_BITS, ALL_BITS, ALL_BITS, ALL_BITS}};
 #pragma unroll
-    for (int a = RANK - 1; a >= 0; --a) {
-      const Axis& axis = arguments.axes[a];
-      const int position = work.query_corner(a) + row % axis.queries;
-      row /= axis.queries;
-      exists &= position >= work.queries[a].first;
-      keys[a] = work.keys_of(max(position, work.queries[a].first), a);
-      const i64 token = work.group[a] + i64(position) * axis.dilation;
-      output.out += token * out.axes[a], output.lse += token * lse.axes[a];
+  for (int a = 0; a < RANK; ++a) {
+    const int side = geometry.axes[a].halo;
+    const int first = min(max(window.axes[a].first - tile.corner[a], 0), side);
+    const int end = min(max(window.axes[a].end - tile.corner[a], 0), side);
+    if (a == 0 && geometry.halo < TILE_N || __any_sync(FULL_MASK, end - first < side)) {
+      const RowMask from_first = suffix_masks[first], from_end = suffix_masks[end];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) mask.lanes[i] &= from_first.lanes[i] & ~from_end.lanes[i];
     }
-    if (!exists) output.out = -1;
+    suffix_masks += side + 1;
+  }
+  if (HAS_EXTRA && tile.is_extra) mask = suffix_masks[max(-tile.corner[0], 0)];
+  return mask;
+}
+
+// A bit for each of a consumer thread's scores in a halo tile.
+struct Mask {
+  static constexpr int BITS = TILE_N / 4, WORDS = sizeof(Bits) / 4;
+
+  u32 visible[2][WORDS];  // ptxas tests seven bits at once only in words that were loaded singly
+
+  __device__ explicit Mask(const RowMask (&rows)[TILE_M]) {
+    const auto* warp_bits = reinterpret_cast<const Bits*>(rows + (warp_index() - 4) * 16);
+#pragma unroll
+    for (int i = 0; i < 2 * WORDS; ++i) {
+      const int r = i % 2, word = i / 2;
+      const Bits* bits = warp_bits + r * WARP + lane_index();
+      visible[r][word] = reinterpret_cast<const u32*>(bits)[word];
+    }
   }
 
-  __device__ KeyMask mask(const KeyTile& tile, const SharedStorage& smem,
-                          const Arguments& arguments) const {
-    KeyMask mask_bits = {{ALL_BITS, ALL_BITS, ALL_BITS, ALL_BITS}};
-    const KeyMask* suffix_masks = smem.suffix_masks;
+  // Applies bits FIRST to END - 1 of both rows.
+  template <int FIRST = 0, int END = BITS>
+  __device__ void apply(Accumulator<TILE_N>& scores) const {
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) {
-      const int side = arguments.axes[a].keys;
-      const int first = min(max(keys[a].first - tile.corner[a], 0), side);
-      const int end = min(max(keys[a].end - tile.corner[a], 0), side);
-      if (a == 0 && arguments.keys < TILE_N || __any_sync(FULL_MASK, end - first < side)) {
-        const KeyMask from_first = suffix_masks[first], from_end = suffix_masks[end];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) mask_bits.lanes[i] &= from_first.lanes[i] & ~from_end.lanes[i];
-      }
-      suffix_masks += side + 1;
+    for (int i = 2 * FIRST; i < (END + 7) / 8 * 16; ++i) {  // a byte of each row in turn
+      const int r = i / 8 % 2, bit = i / 16 * 8 + i % 8;
+      if (bit >= END) continue;
+      float& score = scores[bit / 2 * 4 + r * 2 + bit % 2];
+      score = visible[r][bit / 32] >> bit % 32 & 1 ? score : -infinity();
     }
-    if (HAS_EXTRA && tile.is_extra) mask_bits = suffix_masks[max(-tile.corner[0], 0)];
-    return mask_bits;
   }
 };

@@ -1,75 +1,92 @@
-// A work tile is one tile of one head's queries, with the key tiles that cover its halo.
+// A work tile is one own tile of one head, with the halo tiles that it loops over.
 //
 // Tiles are aligned to the end of what they cover, and any excess lies before the start. So no tile
 // passes the end of its dilation group, which TMA does not know. Before position 0, it reads zeros.
 #pragma once
 #include "../window.cuh"
-#include "arguments.cuh"
+#include "geometry.cuh"
 
-// A box of the grid's keys or, after the last of those, a run of extra keys.
-struct KeyTile {
+// A box of the grid or, after the last of those, a run of extra keys.
+struct HaloTile {
   int corner[RANK];
+  int head;  // keys meet each query head of their GQA group in turn
   bool is_extra;
 };
 
+// Under OWNS_EXTRA, `own` is a box of queries instead: one part of the sum over the whole grid.
 struct WorkTile {
-  const Arguments& arguments;
-  int batch, head, key_head;
+  const Geometry& geometry;
+  int batch, head, halo_head;
   int group[RANK], length[RANK];  // of the dilation group
-  Range queries[RANK];
-  Range keys[RANK];  // whole tiles
-  int steps = 1;     // tiles of keys
+  Range own[RANK];
+  Range halo[RANK];  // whole tiles
+  int steps = 1;     // halo tiles
+  // Under OWNS_EXTRA: the first own key, and the number of the box of queries.
+  int first_extra, part = 0;
 
-  // Work tiles that share keys have adjacent indices.
-  __device__ WorkTile(u32 index, const Arguments& arguments) : arguments(arguments) {
-    const int gqa_index = pop_digit(index, arguments.gqa_group);
+  // Work tiles that share a halo have adjacent indices.
+  __device__ WorkTile(u32 index, const Geometry& geometry) : geometry(geometry) {
+    const int gqa_index = OWNS_KEYS ? 0 : pop_digit(index, geometry.gqa_group);
+    if (OWNS_EXTRA) first_extra = TILE_M * pop_digit(index, extra_tiles(TILE_M));
     int tile[RANK];
 #pragma unroll
-    for (int a = RANK - 1; a >= 0; --a) tile[a] = pop_digit(index, arguments.axes[a].tiles);
+    for (int a = RANK - 1; a >= 0; --a) tile[a] = pop_digit(index, geometry.axes[a].tiles);
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) {
-      group[a] = pop_digit(index, arguments.axes[a].dilation);
+      group[a] = pop_digit(index, geometry.axes[a].dilation);
       locate(a, tile[a]);
     }
-    key_head = pop_digit(index, arguments.key_heads);
-    head = key_head * arguments.gqa_group + gqa_index;
+#pragma unroll
+    for (int a = 0; a < RANK * OWNS_EXTRA; ++a) part = part * geometry.axes[a].tiles + tile[a];
+    const int key_head = pop_digit(index, geometry.key_heads);
+    const int query_head = key_head * geometry.gqa_group + gqa_index;
+    head = OWNS_KEYS ? key_head : query_head;
+    halo_head = OWNS_KEYS ? query_head : key_head;
     batch = index;
-    if (HAS_EXTRA) steps += extra_steps();
+    if (OWNS_KEYS) steps *= geometry.gqa_group;
+    if (HAS_EXTRA) steps += extra_tiles(geometry.halo);
   }
 
   // A short dilation group may lack its last tile.
   __device__ bool exists() const {
     bool all = true;
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) all &= queries[a].first < queries[a].end;
+    for (int a = 0; a < RANK; ++a) all &= own[a].first < own[a].end;
     return all;
   }
 
-  __device__ int query_corner(int a) const { return queries[a].end - arguments.axes[a].queries; }
+  __device__ int own_corner(int a) const { return own[a].end - geometry.axes[a].own; }
 
-  __device__ Range keys_of(int query, int a) const {
-    const Axis& axis = arguments.axes[a];
-    return ::keys_of(query, length[a], axis.size, axis.stride, CAUSAL >> a & 1);
+  // What the own token at this position meets along axis `a`.
+  __device__ Range window_of(int position, int a) const {
+    const Axis& axis = geometry.axes[a];
+    if (OWNS_EXTRA) return own[a];
+    if (OWNS_KEYS) return queries_of(position, length[a], axis.size, axis.stride, CAUSAL >> a & 1);
+    return keys_of(position, length[a], axis.size, axis.stride, CAUSAL >> a & 1);
   }
 
-  __device__ KeyTile first_tile() const {
-    KeyTile tile = {};
+  __device__ HaloTile first_tile() const {
+    HaloTile tile = {{}, halo_head};
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) tile.corner[a] = keys[a].first;
+    for (int a = 0; a < RANK; ++a) tile.corner[a] = halo[a].first;
     return tile;
   }
 
-  __device__ KeyTile next_tile(KeyTile tile) const {
-    if (HAS_EXTRA && tile.is_extra) return {{tile.corner[0] + arguments.keys}, true};
+  // In row-major order, or else with the outermost axis running fastest.
+  template <bool ROW_MAJOR>
+  __device__ HaloTile next_tile(HaloTile tile) const {
+    if (HAS_EXTRA && tile.is_extra) return {{tile.corner[0] + geometry.halo}, halo_head, true};
     bool carries = true;
 #pragma unroll
-    for (int a = RANK - 1; a >= 0; --a) {
-      if (carries) tile.corner[a] += arguments.axes[a].keys;
-      carries = tile.corner[a] == keys[a].end;
-      if (carries) tile.corner[a] = keys[a].first;
+    for (int i = 0; i < RANK; ++i) {
+      const int a = ROW_MAJOR ? RANK - 1 - i : i;
+      if (carries) tile.corner[a] += geometry.axes[a].halo;
+      carries = tile.corner[a] == halo[a].end;
+      if (carries) tile.corner[a] = halo[a].first;
     }
+    if (OWNS_KEYS) tile.head += carries;
     if (!HAS_EXTRA || !carries) return tile;
-    return {{arguments.extra_keys - extra_steps() * arguments.keys}, true};
+    return {{geometry.extra_keys - extra_tiles(geometry.halo) * geometry.halo}, halo_head, true};
   }
 
   // The first coordinate of a tensor map.
@@ -81,17 +98,76 @@ struct WorkTile {
   }
 
  private:
-  __device__ int extra_steps() const {
-    return u32(arguments.extra_keys + arguments.keys - 1) / arguments.keys;
-  }
+  __device__ int extra_tiles(int side) const { return u32(geometry.extra_keys + side - 1) / side; }
 
   __device__ void locate(int a, int tile) {
-    const Axis& axis = arguments.axes[a];
+    const Axis& axis = geometry.axes[a];
     length[a] = group_length(axis.length, group[a], axis.dilation);
-    queries[a] = {tile * axis.queries, min((tile + 1) * axis.queries, length[a])};
-    const Range low = keys_of(queries[a].first, a), high = keys_of(queries[a].end - 1, a);
-    const int count = u32(high.end - low.first + axis.keys - 1) / axis.keys;
-    keys[a] = {high.end - count * axis.keys, high.end};
+    own[a] = {tile * axis.own, min((tile + 1) * axis.own, length[a])};
+    const Range low = window_of(own[a].first, a), high = window_of(own[a].end - 1, a);
+    const int count = u32(high.end - low.first + axis.halo - 1) / axis.halo;
+    halo[a] = {high.end - count * axis.halo, high.end};
     steps *= count;
   }
 };
+
+// One row of the own tile. A row without a token borrows a neighbour's position, so that it neither
+// adds masking nor keeps a halo tile from being skipped.
+struct Row {
+  int position[RANK];
+  bool exists;
+
+  __device__ Row(u32 row, const WorkTile& work) {
+    if constexpr (OWNS_EXTRA) {
+      position[0] = work.first_extra + row;
+      exists = position[0] < work.geometry.extra_keys;
+      return;
+    }
+    exists = row < work.geometry.own;
+    row = min(row, work.geometry.own - 1);
+#pragma unroll
+    for (int a = RANK - 1; a >= 0; --a) {
+      const int at = work.own_corner(a) + (a ? pop_digit(row, work.geometry.axes[a].own) : row);
+      exists &= at >= work.own[a].first;
+      position[a] = max(at, work.own[a].first);
+    }
+  }
+
+  // Under OWNS_EXTRA, the second axis is that of the parts.
+  __device__ i64 offset(const Strides& strides, const WorkTile& work) const {
+    i64 sum = work.batch * strides.batch + work.head * strides.head;
+    if (OWNS_EXTRA) return sum + position[0] * strides.axes[0] + work.part * strides.axes[1];
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      sum += (work.group[a] + position[a] * work.geometry.axes[a].dilation) * strides.axes[a];
+    }
+    return sum;
+  }
+};
+
+// What a row meets. A consumer without extra keys meets nothing.
+struct Window {
+  Range axes[RANK];
+
+  __device__ Window(const Row& row, const WorkTile& work) {
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      axes[a] = !OWNS_EXTRA  ? work.window_of(row.position[a], a)
+                : row.exists ? work.own[a]
+                             : Range{};
+    }
+  }
+};
+
+constexpr u32 PRODUCER_BARRIER = CONSUMERS + 1;  // each consumer has a named barrier of its own
+
+// The tile scheduler, which the whole producer warpgroup calls. Work tiles at a border are shorter,
+// and the counter, if there is one, evens that out. It also keeps the tiles that run at once close
+// together, so that L2 holds their halos. `taken` is in shared memory.
+__device__ inline u32 next_work_tile(u32 index, u32* counter, u32& taken) {
+  if (!counter) return index + gridDim.x;
+  bar_sync<WARPGROUP>(PRODUCER_BARRIER);
+  if (threadIdx.x == 0) taken = atom_inc_global(counter);
+  bar_sync<WARPGROUP>(PRODUCER_BARRIER);
+  return gridDim.x + warp_uniform(taken);
+}

@@ -32,7 +32,7 @@ struct Axis {
   // What one own token meets.
   __device__ Range window(int own) const {
     if constexpr (!EXISTS) return {0, 1};
-    return OWNS_KEYS ? queries_of<SIZE, STRIDE, CAUSAL>(own, length)
+    return OWNS_KEYS ? queries_of(own, length, SIZE, STRIDE, CAUSAL)
                      : keys_of(own, length, int(SIZE), int(STRIDE), CAUSAL);
   }
 

@@ -27,6 +27,14 @@ __device__ inline float max_or_nan(float x, float y) {
   return x;
 }
 
+// `predicate ? x : y`, which the compiler cannot turn into a branch or an index.
+__device__ inline float select(bool predicate, float x, float y) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
+      : "+f"(x)
+      : "f"(y), "r"(u32(predicate)));
+  return x;
+}
+
 // The position of the highest set bit.
 __device__ inline u32 bfind(u32 x) {
   asm("bfind.u32 %0, %1;" : "=r"(x) : "r"(x));

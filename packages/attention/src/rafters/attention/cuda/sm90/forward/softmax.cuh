@@ -4,10 +4,13 @@
 // it by far. Here the sum of the tile's probabilities shows that afterwards, and the tile is then
 // done again. So most tiles need no maximum at all, and no rescaling of the output.
 #pragma once
-#include "arguments.cuh"
+#include <rafters/ptx/math.cuh>
+#include <rafters/rows/reduce.cuh>
+
+#include "../tiles.cuh"
 
 // Unnormalized, in 16-bit pairs: the A operand of P V.
-using Probabilities = u32[TILE_N / 16][4];
+using Probabilities = Fragments<TILE_N>;
 
 struct Softmax {
   static constexpr float MAX_SUM = 4096;  // of a lane's probabilities in a tile; float16 holds it

@@ -6,18 +6,8 @@
 #include "consumer.cuh"
 #include "producer.cuh"
 
-constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
 constexpr int CONSUMER_REGISTERS = D == 64 ? 216 : 224;
 constexpr int PRODUCER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;
-
-// A tile may have fewer tokens than its box has rows. TMA never writes the rest, so they stay 0.
-template <int BYTES>
-__device__ void clear_spare_rows(char (&boxes)[BOXES][BYTES], int tokens) {
-#pragma unroll 1
-  for (u32 i = tokens * SWIZZLE_BYTES + threadIdx.x * 16; i < BYTES; i += THREADS * 16) {
-    for (char* box : boxes) *reinterpret_cast<uint4*>(box + i) = {};
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_forward(
     const __grid_constant__ Tensors tensors, const __grid_constant__ Arguments arguments,
@@ -31,11 +21,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_forward
     smem.q_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
     smem.kv_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
   }
-  for (auto& stage : smem.queries) clear_spare_rows(stage, arguments.queries);
+  for (auto& stage : smem.queries) stage.clear_spare_rows(arguments.geometry.own);
 #pragma unroll 1
-  for (auto& stage : smem.stages) clear_spare_rows(stage, arguments.keys);
+  for (auto& stage : smem.stages) stage.clear_spare_rows(arguments.geometry.halo);
   fence_proxy_async();
-  fill_suffix_masks(smem, arguments);
+  fill_suffix_masks(smem.suffix_masks, arguments.geometry);
   __syncthreads();
   pdl_wait();
   pdl_launch_dependents();
