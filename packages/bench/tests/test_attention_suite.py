@@ -8,11 +8,11 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attention_checks import oracle
-from rafters.bench import runner, suites, tables
+from rafters.bench import runner, suites, tables, timer
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
 from rafters.bench.plots import save_plots
-from rafters.bench.suites.attention import chain, flex
+from rafters.bench.suites.attention import chain, cudnn, flex
 from rafters.bench.suites.attention.calls import AttentionCall
 
 
@@ -63,6 +63,23 @@ def test_a_series_without_a_ceiling_shows_its_rate(tmp_path):
     run = runner.measure([small("large")], samples=1)
     assert tables.overview(run.series[0]).header[-1] == "TFLOP/s"
     assert "TFLOP/s" in save_plots(run, tmp_path)[0].read_text()
+
+
+def test_the_dense_ceiling_is_a_rate_and_no_rival(monkeypatch):
+    monkeypatch.setattr(cudnn, "dense_backward", lambda _: torch.add)
+    monkeypatch.setattr(timer.WallTimer, "sample", lambda _: 0.01)
+    monkeypatch.setattr(timer.WallTimer, "__init__", lambda *_: None)
+    series = small("large_backward", implementations=("rafters", "cudnn dense"))
+    series = replace(series, workloads=(replace(series.workloads[0], flops=11 * 10**11),))
+    table = tables.overview(runner.measure([series], samples=1).series[0])
+    assert table.header[3:] == ["TFLOP/s", "cuDNN's", "Of dense rate"]
+    assert table.rows[0][3:] == ["110", "550", "20%"]
+
+
+@pytest.mark.gpu
+def test_the_dense_ceiling_is_timed():
+    series = small("large_backward", "cuda", ("cudnn dense",), shape=[1, 20, 17, 1, 128])
+    assert 1e13 < runner.measure_case(series, series.workloads[0], 3).ceiling.rate < 5e15
 
 
 @pytest.mark.parametrize(

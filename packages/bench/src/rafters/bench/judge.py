@@ -11,7 +11,15 @@ from rafters.bench.baselines import CEILING_CALLS, why_missing
 from rafters.bench.job import Bounded, Exact, Job, PartlyChecked, UnsupportedError
 from rafters.bench.results import Measurement
 from rafters.bench.timer import Call, Inputs, tensors_of
-from rafters.bench.workload import OURS, READ_CEILINGS, backend_of, is_baseline, is_ours
+from rafters.bench.workload import (
+    DENSE_CEILING,
+    DENSE_FLOPS,
+    OURS,
+    READ_CEILINGS,
+    backend_of,
+    is_baseline,
+    is_ours,
+)
 
 _BASELINE_TOLERANCE = 1e-4  # they never promised ours, and rounding must not rule one out
 
@@ -54,6 +62,8 @@ class Judge:
         except UnsupportedError as refusal:
             return Measurement(name, "refused", str(refusal)), None
 
+        if name == DENSE_CEILING:  # it does other work, so there is no oracle
+            return Measurement(name, "ok", work=DENSE_FLOPS), call
         kernel = kernel or getattr(call, "detail", "")
         if self._is_trusting:
             return Measurement(name, "ok", kernel, work), call

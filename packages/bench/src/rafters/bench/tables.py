@@ -8,7 +8,14 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from rafters.bench.results import Case, Measurement, SeriesResult
-from rafters.bench.workload import ALL_CEILINGS, OURS, READ_CEILINGS, is_baseline, short_name
+from rafters.bench.workload import (
+    ALL_CEILINGS,
+    DENSE_CEILING,
+    OURS,
+    READ_CEILINGS,
+    is_baseline,
+    short_name,
+)
 
 WARM_NOTE = "* The data stays in cache from call to call."
 
@@ -65,6 +72,7 @@ def detailed(series: SeriesResult) -> Table:
 def overview(series: SeriesResult) -> Table:
     """A row for each workload: everyone's microseconds, then how "auto" compares."""
     baselines = [name for name in series.implementations if is_baseline(name)]
+    is_dense = DENSE_CEILING in series.implementations
     rows = []
     for case in series.cases:
         if ours := case.of(OURS):
@@ -73,12 +81,14 @@ def overview(series: SeriesResult) -> Table:
                     _label(case),
                     ours.detail if ours.samples else "",
                     *(_time(m) for m in [ours, *map(case.of, baselines)]),
+                    *[_rate(series, m) for m in (ours, case.ceiling) if is_dense],
                     _number(case.share(ours), ".0%") if series.has_ceiling else _rate(series, ours),
                     *[_number(case.speedup(ours), ".2f", "x")] * bool(baselines),
                 ]
             )
     measure = f"Of {_ceiling_name(series)} rate" if series.has_ceiling else series.unit
-    header = ["Workload", "Kernel", OURS, *baselines, measure, *["Speedup"] * bool(baselines)]
+    header = ["Workload", "Kernel", OURS, *baselines, *[series.unit, "cuDNN's"] * is_dense, measure]
+    header += ["Speedup"] * bool(baselines)
     return Table(series.title, header, rows, text_columns=2)
 
 
@@ -92,7 +102,7 @@ def headline(chosen: list[SeriesResult]) -> Table:
             _time(ours) + " (torch)" * ours.is_delegated,
             _number(case.speedup(ours), ".2f", "x"),
             f"{case.share(ours):.0%} of a {_ceiling_name(series)}"
-            if series.has_ceiling
+            if series.has_ceiling and DENSE_CEILING not in series.implementations
             else f"{_rate(series, ours)} {series.unit}",
         ]
         for series in chosen
@@ -196,6 +206,8 @@ def remarks(series: SeriesResult) -> list[str]:
 
 
 def _ceiling_name(series: SeriesResult) -> str:
+    if DENSE_CEILING in series.implementations:
+        return "dense"
     return "read" if READ_CEILINGS[0] in series.implementations else "copy"
 
 
@@ -210,8 +222,8 @@ def _name(measurement: Measurement) -> str:
     return short_name(name)
 
 
-def _rate(series: SeriesResult, measurement: Measurement) -> str:
-    rate = series.in_unit(measurement.rate)
+def _rate(series: SeriesResult, measurement: Measurement | None) -> str:
+    rate = series.in_unit(measurement.rate if measurement else 0)
     return _number(rate or None, ",.0f" if rate > 100 else ".1f")
 
 

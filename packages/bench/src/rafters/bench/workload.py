@@ -13,7 +13,11 @@ FUSED = "fused triton"
 CEILINGS = ("copy", "copy kernel")
 """Those of an operator that writes as much as it reads."""
 READ_CEILINGS = ("read", "read kernel")
-ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS)
+DENSE_CEILING = "cudnn dense"
+"""That of a large window's backward: the rate of cuDNN's backward without a window."""
+DENSE_TOKENS, DENSE_CHANNELS = 16_384, 2048  # the latter of all heads, as FlashAttention-3 has them
+DENSE_FLOPS = 10 * DENSE_TOKENS**2 * DENSE_CHANNELS  # five products
+ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS, DENSE_CEILING)
 HOST, FIRST_CALL = "host", "first-call"
 """The name of each suite's series for the host's cost, and the suite of `rafters first-call`."""
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}

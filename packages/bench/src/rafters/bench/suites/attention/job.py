@@ -10,10 +10,10 @@ from torch import Tensor
 from rafters import attention
 from rafters.attention import registration
 from rafters.bench.job import UnsupportedError
-from rafters.bench.suites.attention import chain, natten
+from rafters.bench.suites.attention import chain, cudnn, natten
 from rafters.bench.suites.attention.calls import AttentionCall
 from rafters.bench.timer import Call, Inputs, Result
-from rafters.bench.workload import FUSED, backend_of, is_ours
+from rafters.bench.workload import DENSE_CEILING, FUSED, backend_of, is_ours
 
 _LARGEST_NORMAL = 6  # standard deviations: about the largest of a billion draws
 _MASK_THRESHOLD = 1  # standard deviations: 16% of the keys are hidden, at random
@@ -112,6 +112,8 @@ class Job:
             return self._fused(backend_of(implementation))
         if implementation == FUSED:
             return self._fused("triton")
+        if implementation == DENSE_CEILING:
+            return cudnn.dense_backward(self.inputs[0])
         if self._optional_names:
             raise UnsupportedError(f"it is measured without {self._optional_names[0]}")
         try:

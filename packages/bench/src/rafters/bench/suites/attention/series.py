@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
-from rafters.bench.workload import CEILINGS, FUSED, ITEM_BYTES, OURS, Series, Workload
+from rafters.bench.workload import (
+    CEILINGS,
+    DENSE_CEILING,
+    FUSED,
+    ITEM_BYTES,
+    OURS,
+    Series,
+    Workload,
+)
 
 _RIVALS = (OURS, "natten", "flex")
 
@@ -141,6 +149,9 @@ def _both_ways(
     )
 
 
+_LARGE_FORWARD, _LARGE_BACKWARD = _both_ways(
+    Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE
+)
 SERIES = (
     *_both_ways(
         Series("attention", "sweep", "5x5 in float32", (*_RIVALS, *CEILINGS), (), x_label="side"),
@@ -148,7 +159,8 @@ SERIES = (
         [_5x5(2**p) for p in range(4, 9)],
     ),
     *_both_ways(Series("attention", "images", "Small windows", (*_RIVALS, *CEILINGS), ()), _IMAGES),
-    *_both_ways(Series("attention", "large", "Large windows", _RIVALS, (), "TFLOP/s"), _LARGE),
+    _LARGE_FORWARD,
+    replace(_LARGE_BACKWARD, implementations=(OURS, DENSE_CEILING, "natten", "flex")),
     *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
     *_both_ways(Series("attention", "unfused", "QK, softmax and AV", (OURS, FUSED), ()), _UNFUSED),
     *_both_ways(
