@@ -142,7 +142,7 @@ def test_fifty_grids_compile_at_most_three_variants(rank, longest, size):
         programs.add(launch_of(q, size, rng.randint(1, 300)).program)
         backward_programs |= {x.program for x in backward_of(q, size, rng.randint(1, 300))}
     assert len(programs) <= 3
-    assert len(backward_programs) <= 5  # dQ at two widths, and three other kernels
+    assert len(backward_programs) <= 6  # two passes at two widths, and two for additional keys
 
 
 @pytest.mark.parametrize(

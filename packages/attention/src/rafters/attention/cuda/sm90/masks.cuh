@@ -8,7 +8,7 @@
 #include <rafters/ptx/math.cuh>
 #include <rafters/ptx/wgmma.cuh>
 
-#include "work_tile.cuh"
+#include "row.cuh"
 
 static_assert(TILE_M == WARPGROUP);
 

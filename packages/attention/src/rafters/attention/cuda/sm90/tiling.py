@@ -19,7 +19,7 @@ TILE_M = 128
 WIDTHS: dict[str, dict[int, tuple[int, ...]]] = {
     "forward": {64: (96, 128, 208), 128: (96, 128)},
     "dq": {64: (112, 128), 128: (64, 96)},
-    "dkdv": {64: (112,), 128: (64,)},
+    "dkdv": {64: (96, 112), 128: (64,)},
 }
 """The values of TILE_N, by pass and head dim. Each is a variant of the kernel. dQ must not have 64
 at head dim 64: the ptxas of CUDA 13.0 then puts dS in the registers that hold Q."""
@@ -54,7 +54,7 @@ def _halos(axis: _Axis, side: int) -> dict[tuple[int, int, int], float]:
         own = range(start, min(start + side, length))
         whole = first = second = axis.halo(own)
         if axis.skip_saving:
-            first, second = axis.halo(own[: half - side or None] or own[:1]), axis.halo(own[-half:])
+            first, second = axis.halo(own[: max(1, len(own) - side // 2)]), axis.halo(own[-half:])
         found[len(whole), second.start - whole.start, whole.stop - first.stop] += 1
     return {halo: count * tiles / samples for halo, count in found.items()}
 

@@ -3,7 +3,7 @@
 //
 // Each element is summed by one warpgroup in a fixed order, and no block waits for another. That
 // costs seven products where a single pass with atomics takes five. Blocks are persistent and
-// warp-specialized, as the forward's are. Bound by the tensor cores at head dim 128, and by the
+// warp-specialized, as the forward's are. Bound by the power limit at head dim 128, and by the
 // instructions between the products at 64.
 #include "consumer.cuh"
 #include "producer.cuh"
@@ -25,8 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_backwar
     smem.own_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
     smem.halo_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
   }
-  // An own tile's spare rows need no zeros: they reach only their own results, which are not
-  // stored.
+  // An own tile's spare rows need no zeros: they reach only results that are not stored.
 #pragma unroll 1
   for (auto& stage : smem.stages) {
     for (auto& tile : stage.halo) tile.clear_spare_rows(arguments.geometry.halo);

@@ -1,6 +1,7 @@
 // The producer warpgroup, which alone knows the geometry. One thread issues the TMA loads. Each
 // thread writes one own token's mask and offsets, and one halo query's statistics.
 #pragma once
+#include "../scheduler.cuh"
 #include "storage.cuh"
 
 struct Producer {
@@ -32,8 +33,7 @@ struct Producer {
   }
 
   // The consumers' halves of the own tile lie one after the other on the outermost axis, so each
-  // skips halo tiles at one end of it. That axis runs fastest, so that neither waits long for the
-  // other.
+  // skips halo tiles at one end of it. That axis runs fastest, which spreads the skips evenly.
   __device__ void load_work_tile(const WorkTile& work) {
     const Row row(threadIdx.x, work);
     if (!OWNS_KEYS) load_out(work);
@@ -104,8 +104,7 @@ struct Producer {
       }
     }
     if (!OWNS_KEYS && held_out >> stage & 1) {
-      for (auto& target : smem.stages[stage].halo)
-        target.clear_spare_rows(geometry.halo, WARPGROUP);
+      for (auto& halo : smem.stages[stage].halo) halo.clear_spare_rows(geometry.halo, WARPGROUP);
       fence_proxy_async();
       held_out ^= 1 << stage;
     }

@@ -1,6 +1,7 @@
 // The producer warpgroup, which alone knows the geometry. One thread issues the TMA loads, and each
 // thread writes one query's mask and output offsets for the consumers.
 #pragma once
+#include "../scheduler.cuh"
 #include "arguments.cuh"
 #include "storage.cuh"
 

@@ -37,7 +37,7 @@ struct SmemDescriptor {
 };
 
 // The same for a K-major operand that threads wrote, without a swizzle. Each 16 bytes of K are an
-// array of all ROWS rows.
+// array of all ROWS rows. With ROWS = 0, both halves of K read one array.
 template <int ROWS>
 struct UnswizzledDescriptor {
   static constexpr bool IS_MN_MAJOR = false;
