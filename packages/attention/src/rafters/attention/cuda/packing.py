@@ -1,6 +1,6 @@
 """A copy of an operand that a kernel cannot read in place, such as the gradient of `out.sum()`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rafters.attention.problem import Problem
@@ -20,10 +20,13 @@ class Copy:
         return BoundLaunch(lambda part, tensors: tensors[1].copy_(tensors[0].detach()[part]), part)
 
 
-def packed(problem: Problem, name: str) -> tuple[Problem, Copy]:
-    """The problem with a contiguous copy in that operand's place. Broadcast axes stay broadcast."""
-    x = problem[name]
-    *outer, _ = (size if step else 1 for size, step in zip(x.shape, x.steps, strict=True))
-    copy = TensorSpec.contiguous(f"packed_{name}", x.dtype, (*outer, x.shape[-1]))
-    operands = {**problem.operands, name: replace(copy, shape=x.shape, strides=copy.steps)}
-    return replace(problem, operands=operands), Copy((x, copy))
+def packed(problem: Problem, names: Iterable[str]) -> tuple[Problem, list[Copy]]:
+    """The problem with contiguous copies in these operands' places. Broadcast axes stay so."""
+    operands, copies = dict(problem.operands), []
+    for name in names:
+        x = problem[name]
+        *outer, _ = (size if step else 1 for size, step in zip(x.shape, x.steps, strict=True))
+        copy = TensorSpec.contiguous(f"packed_{name}", x.dtype, (*outer, x.shape[-1]))
+        operands[name] = replace(copy, shape=x.shape, strides=copy.steps)
+        copies.append(Copy((x, copy)))
+    return replace(problem, operands=operands), copies

@@ -14,6 +14,7 @@ from rafters.core.tensor_map import MAX_SIZE, MAX_STRIDE_BYTES, SWIZZLE_BYTES, T
 from rafters.core.tuning import tuning
 
 THREADS = 384
+_MOST_STAGES, _BARRIER_BYTES = 8, 256
 _AXIS_FIELDS = ("length", "size", "stride", "dilation", "own", "halo", "tiles")
 
 
@@ -71,6 +72,13 @@ def work_tiles(problem: Problem, tiling: Tiling, owns_keys: bool = False) -> int
 def needs_tile_counter(problem: Problem, tiles: int, steps: float) -> bool:
     sms, least = gpu(problem).sm_count, tuning(problem.gpu, "sm90_attention").dynamic_steps
     return bool(tiles > sms and tiles * steps >= least * sms)
+
+
+def stages(problem: Problem, fixed_bytes: int, stage_bytes: int) -> dict[str, int]:
+    """The settings for as many stages as fit beside the barriers and the other `fixed_bytes`."""
+    fixed = fixed_bytes + _BARRIER_BYTES
+    count = min(_MOST_STAGES, (gpu(problem).shared_bytes_per_block - fixed) // stage_bytes)
+    return {"STAGES": count, "SHARED_BYTES": fixed + count * stage_bytes}
 
 
 def fields(problem: Problem, tiling: Tiling, own_tokens: int, tiles: int) -> list[Field]:

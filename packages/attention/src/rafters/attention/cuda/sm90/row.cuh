@@ -5,7 +5,7 @@
 // One row of the own tile. A row without a token borrows a neighbour's position, so that it neither
 // adds masking nor keeps a halo tile from being skipped.
 struct Row {
-  int position[RANK];
+  int position[RANK] = {};
   bool exists;
 
   __device__ Row(u32 row, const WorkTile& work) {
@@ -43,11 +43,7 @@ struct Window {
   __device__ Window(const Row& row, const WorkTile& work) {
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
-      if (OWNS_EXTRA) {
-        axes[a] = row.exists ? work.own[a] : Range{};
-      } else {
-        axes[a] = work.window_of(row.position[a], a);
-      }
+      axes[a] = OWNS_EXTRA && !row.exists ? Range{} : work.window_of(row.position[a], a);
     }
   }
 };

@@ -30,16 +30,14 @@ def forward(problem: Problem) -> list[CudaLaunch]:
 
 
 def backward(problem: Problem) -> list[Launch]:
-    copies, with_copies = [], problem
-    if not problem["grad"].is_packed:  # copying is much faster than reading element by element
-        with_copies, copy = packing.packed(problem, "grad")
-        copies.append(copy)
     passes = [_choose(problem, "query_gradient"), _choose(problem, "key_gradient")]
+    # Copying is much faster than reading element by element.
+    problem, copies = packing.packed(problem, [] if problem["grad"].is_packed else ["grad"])
     scratch = {"statistics": arguments.statistics_shape(problem)}
     if "drpb" in problem.outputs:
         split = passes[0][1]
         scratch["drpb_parts"] = (split.strips * split.parts // problem.heads, *problem["rpb"].shape)
-    operands = dict(with_copies.operands) | {
+    operands = dict(problem.operands) | {
         name: TensorSpec.contiguous(name, torch.float32, shape) for name, shape in scratch.items()
     }
     # Blocks that start among many others, or among others of another size, leave gaps in the SMs.

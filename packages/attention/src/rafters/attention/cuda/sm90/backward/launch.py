@@ -25,10 +25,9 @@ _SOURCE = Path(__file__).with_name("backward.cu")
 _QUERIES, _KEYS, _EXTRA = ("q", "grad"), ("k", "v"), ("extra_k", "extra_v")
 _PER_QUERY = ("lse", "grad_lse", "statistics")
 _TILE_COUNTERS = Zeroed.contiguous("tile_counters", torch.int32, (2,))
-_MOST_STAGES = 8
 _TILE_REGISTERS = 192  # of a consumer thread, for its accumulators and own tokens
-_MASK_BYTES, _QUERY_BYTES, _BARRIER_BYTES = 16, 12, 256
-_WAVES, _LEAST_STEPS = 4, 8  # of the extra keys' work tiles: more parts gain nothing
+_MASK_BYTES, _QUERY_BYTES = 16, 12
+_WAVES, _LEAST_STEPS = 4, 8  # limits on cutting the extra keys' sums into parts
 _SUM_THREADS = 128
 
 
@@ -42,12 +41,12 @@ class _Pass(NamedTuple):
 
 def readable(problem: Problem) -> tuple[Problem, list[packing.Copy]]:
     """With copies of the output and of its gradient, if TMA cannot read them in place."""
-    copies = []
-    for name in ("grad", "out"):
-        if not (problem[name].is_packed and geometry.fits_a_map(problem, name)):
-            problem, copy = packing.packed(problem, name)
-            copies.append(copy)
-    return problem, copies
+    names = (
+        name
+        for name in ("grad", "out")
+        if not (problem[name].is_packed and geometry.fits_a_map(problem, name))
+    )
+    return packing.packed(problem, names)
 
 
 def backward(problem: Problem) -> list[Launch]:
@@ -118,14 +117,11 @@ def _resources(problem: Problem, settings: Mapping[str, Any]) -> dict[str, int]:
     gradients, statistics = 1 + owns_keys, 24 * width
     spare = 0 if owns_keys else _TILE_REGISTERS - dim // 2 - width
     fixed = TILE_M * (4 * dim + 16 * gradients) + settings["SUFFIX_MASKS"] * _MASK_BYTES
-    fixed += _BARRIER_BYTES + (0 if owns_keys else TILE_M * _QUERY_BYTES + statistics)
+    fixed += 0 if owns_keys else TILE_M * _QUERY_BYTES + statistics
     stage = 4 * width * dim + TILE_M * _MASK_BYTES + statistics * owns_keys
-    stages = min(_MOST_STAGES, (gpu(problem).shared_bytes_per_block - fixed) // stage)
-    return {
-        "OWN_IN_REGISTERS": min(2, spare // (dim // 4)),
-        "STAGES": stages,
-        "SHARED_BYTES": fixed + stages * stage,
-    }
+    return {"OWN_IN_REGISTERS": min(2, spare // (dim // 4))} | geometry.stages(
+        problem, fixed, stage
+    )
 
 
 def _launch(problem: Problem, which: _Pass) -> CudaLaunch:

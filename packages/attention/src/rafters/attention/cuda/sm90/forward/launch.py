@@ -16,8 +16,7 @@ from rafters.core.tensor_map import TensorMap
 
 _INPUTS = ("q", "k", "v", "extra_k", "extra_v")
 _SOURCE = Path(__file__).with_name("forward.cu")
-_MOST_STAGES = 8
-_OUTPUT_OFFSET_BYTES, _BARRIER_BYTES = 32, 256
+_OUTPUT_OFFSET_BYTES = 32
 
 
 def inputs_of(problem: Problem) -> tuple[str, ...]:
@@ -30,14 +29,9 @@ def _shared_memory(problem: Problem, settings: Mapping[str, Any]) -> dict[str, i
     q_in_registers = width <= 128  # wider scores leave no room for them
     mask_bytes, token_bytes = 16 if width <= 128 else 32, 2 * int(problem.dim)
     queries = (1 if q_in_registers else 2) * TILE_M * (token_bytes + _OUTPUT_OFFSET_BYTES)
-    fixed = queries + settings["SUFFIX_MASKS"] * mask_bytes + _BARRIER_BYTES
+    fixed = queries + settings["SUFFIX_MASKS"] * mask_bytes
     stage = width * token_bytes + TILE_M * mask_bytes
-    stages = min(_MOST_STAGES, (gpu(problem).shared_bytes_per_block - fixed) // stage)
-    return {
-        "Q_IN_REGISTERS": q_in_registers,
-        "STAGES": stages,
-        "SHARED_BYTES": fixed + stages * stage,
-    }
+    return {"Q_IN_REGISTERS": q_in_registers} | geometry.stages(problem, fixed, stage)
 
 
 def _maps(problem: Problem, tiling: Tiling) -> tuple[TensorMap, ...]:
