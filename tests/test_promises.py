@@ -147,11 +147,13 @@ def test_an_empty_batch(case, backend, poisoned):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if "rpb" in case.tensors or "attn" in case.tensors], ids=str
 )
-def test_the_torch_backend_takes_a_few_images_at_a_time(case, monkeypatch):
-    tensors = case.make(torch.float64, b=5)
+def test_the_torch_backend_takes_a_few_images_and_tiles_at_a_time(case, monkeypatch):
+    tensors = case.make(torch.float64, b=5, n=37)
     at_once = case.step(tensors, "torch")
-    monkeypatch.setattr(attention.boxes, "_MOST_SLABS", 4)
-    torch.testing.assert_close(case.step(tensors, "torch"), at_once)
+    for elements in (1, 2**11, 2**14):
+        for name in ("_CPU_ELEMENTS", "_GPU_ELEMENTS"):
+            monkeypatch.setattr(attention.tiles, name, elements)
+        torch.testing.assert_close(case.step(tensors, "torch"), at_once)
 
 
 def repeated(case, tensors, times):

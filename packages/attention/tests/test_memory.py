@@ -53,7 +53,7 @@ def test_the_torch_backends_scores_do_not_grow_with_the_grid():
             reference.backward(*tensors, out, lse, x, None, *window, [False] * 3, True)
         return mode.elements
 
-    assert largest(72) == largest(110) < 110 * 110 * 49
+    assert largest(200) == largest(300) < 300 * 300 * 49
 
 
 def test_the_torch_backend_saves_no_scores():

@@ -54,8 +54,8 @@ def test_bounds_on_the_host():
     for window in all_windows(range(1, 19), 18):
         for i in range(window.length):
             at, group = divmod(i, window.dilation)
-            tokens = window.tokens(range(*window.bounds(at, group)), group)
-            assert list(range(window.length)[tokens]) == keys_of(i, *window)
+            keys = [group + window.dilation * t for t in range(*window.bounds(at, group))]
+            assert keys == keys_of(i, *window)
 
 
 def test_the_inverse_on_the_host():

@@ -1,52 +1,69 @@
-"""The "torch" backend, which is the definition: dense attention, a box of queries at a time.
+"""The "torch" backend, which is the definition: masked dense attention, on tiles of queries.
 
-The backward forms each box's scores again. In the einsums, b is the image, g the key head, r the
-query head within it, i the query, j the key and d the channel.
+The backward forms each tile's scores again. Inside, tensors are heads first, and each query head
+has its own copy of its key head.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor, einsum
+from torch import Tensor
 
-from rafters.attention import boxes
-from rafters.attention.boxes import add_by_entry, arithmetic, batched_like_all, put
 from rafters.attention.problem import dense_strides, scale_of, windows_of
+from rafters.attention.tiles import (
+    Chunk,
+    Tiling,
+    add_to_table,
+    arithmetic,
+    as_rows,
+    batched_like_all,
+)
 from rafters.core.autocast import without_autocast
 
 PerAxis = Sequence[int]
 
 
-class _Box:
-    """Some queries, all keys that they see, and the attention weights between them."""
+class _Images:
+    """A run of images, as [b, h, tokens, d] in the dtype of the arithmetic."""
 
-    def __init__(
-        self, images: slice, spans: boxes.Box, tensors: Sequence[Any], scale: float
-    ) -> None:
+    def __init__(self, run: slice, tensors: Sequence[Any]) -> None:
         q, k, v, rpb, mask, extra_k, extra_v = tensors
-        self._key_heads, self._dtype = k.shape[-2], arithmetic(q)
-        self.queries, self.keys = ((images, *own) for own in boxes.tokens(spans))
-        self.images = images
-        self.q = self.rows(q)
-        self.k, self.v = (x[self.keys].flatten(1, -3).to(self._dtype) for x in (k, v))
+        self._run, self._dtype, self._heads = run, arithmetic(q), q.shape[-2]
+        self.q, self.k, self.v = self.rows(q), self.rows(k), self.rows(v)
+        self.table = None if rpb is None else rpb.flatten(1).to(self._dtype)
+        self.extra = None if extra_k is None else (self.rows(extra_k), self.rows(extra_v))
+        self.shown = None if mask is None else as_rows(mask[run][:, None, ..., None], torch.bool)
+        if self.shown is not None:  # a hidden key has no effect, even if it holds NaN
+            self.k, self.v = self.k.where(self.shown, 0), self.v.where(self.shown, 0)
 
-        seen, self.near = boxes.seen(spans, q.device), self.k.shape[1]
-        if mask is not None:
-            shown = mask[self.keys].flatten(1)
-            seen = seen & shown[:, None, None, None]
-            self.k, self.v = (x.where(shown[..., None, None], 0) for x in (self.k, self.v))
-        logits = einsum("bigrd,bjgd->bgrij", self.q, self.k) * scale
-        if rpb is not None:
-            self.entries = boxes.entries(spans, q.device)
-            table = rpb.flatten(1).unflatten(0, (self._key_heads, -1)).to(self._dtype)
-            logits = logits + table[..., self.entries]
+    def rows(self, x: Tensor) -> Tensor:
+        """From `[B, *grid, H or Hkv, D]`."""
+        x = x[self._run].movedim(-2, 1)
+        if (gqa_group := self._heads // x.shape[1]) > 1:
+            x = x.repeat_interleave(gqa_group, 1)
+        return as_rows(x, self._dtype)
+
+
+class _Softmax:
+    """The attention weights of a chunk: [b, h, tiles, queries, keys], the additional keys last."""
+
+    def __init__(self, chunk: Chunk, images: _Images, scale: float) -> None:
+        self.q, self.k, self.v = chunk.queries(images.q), chunk.keys(images.k), chunk.keys(images.v)
+        self.near = self.k.shape[-2]
+        logits, seen = self.q @ self.k.mT * scale, chunk.seen()
+        if images.table is not None:
+            self.entries = chunk.entries()
+            bias = images.table.index_select(1, self.entries.flatten())
+            logits = logits + bias.view(logits.shape[1:])
+        if images.shown is not None:
+            seen = seen & chunk.keys(images.shown).mT
         logits = logits.where(seen, -inf)
-        if extra_k is not None:
-            extra_k, extra_v = extra_k[images].to(self._dtype), extra_v[images].to(self._dtype)
-            logits = torch.cat([logits, einsum("bigrd,bjgd->bgrij", self.q, extra_k) * scale], -1)
-            self.k, self.v = torch.cat([self.k, extra_k], 1), torch.cat([self.v, extra_v], 1)
+        if images.extra is not None:
+            k, v = (x[:, :, None].expand(-1, -1, logits.shape[2], -1, -1) for x in images.extra)
+            logits = torch.cat([logits, self.q @ k.mT * scale], -1)
+            self.k, self.v = torch.cat([self.k, k], -2), torch.cat([self.v, v], -2)
 
         row_max = logits.detach().amax(-1, keepdim=True)
         self.has_keys = row_max != -inf
@@ -54,16 +71,9 @@ class _Box:
         row_sum = weights.sum(-1, keepdim=True).where(self.has_keys, 1)
         self.weights, self.lse = weights / row_sum, row_max + row_sum.log()
 
-    def rows(self, x: Tensor) -> Tensor:
-        """Its queries' part of `[B, *grid, H, D]`, as b, i, g, r, d."""
-        flat = x[self.queries].flatten(1, -3).to(self._dtype)
-        return torch.unflatten(flat, 2, (self._key_heads, -1))
 
-
-def _boxes(tensors: Sequence[Any], options: Sequence[PerAxis], scale: float) -> Iterator[_Box]:
-    batches, *grid, heads, _ = tensors[0].shape
-    for images, spans in boxes.boxes(windows_of(grid, *options), batches, heads):
-        yield _Box(images, spans, tensors, scale)
+def _tiling(q: Tensor, v: Tensor, *window: PerAxis) -> Tiling:
+    return Tiling(windows_of(q.shape[1:-2], *window), q, q.shape[-2], q.shape[-1] + v.shape[-1])
 
 
 def forward(
@@ -73,11 +83,17 @@ def forward(
     scale: float | None, heads_first: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
+    tiling = _tiling(q, v, size, stride, dilation, causal)
     out, lse = empty_results(batched_like_all(tensors), v, heads_first)
     with without_autocast(q):
-        for box in _boxes(tensors, (size, stride, dilation, causal), scale):
-            put(out, box.queries, einsum("bgrij,bjgd->bigrd", box.weights, box.v))
-            put(lse, box.queries, box.lse.movedim(3, 1))
+        for run in tiling.runs:
+            images, outs, lses = _Images(run, tensors), [], []
+            for chunk in tiling.chunks():
+                softmax = _Softmax(chunk, images, scale)
+                outs.append(softmax.weights @ softmax.v)
+                lses.append(softmax.lse)
+            out[run] = tiling.to_grid(outs).movedim(1, -2).to(out.dtype)
+            lse[run] = tiling.to_grid(lses)[..., 0].movedim(1, -1).to(lse.dtype)
     return out, lse
 
 
@@ -90,39 +106,54 @@ def backward(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of q, k and v, then of `rpb` and the additional tokens where there are any."""
     tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
+    tiling = _tiling(q, v, size, stride, dilation, causal)
     like, dtype = batched_like_all((*tensors, grad, grad_lse)), arithmetic(q)
-    dq, dk, dv = (
-        _new(like, x.shape, first, kind).zero_()
-        for x, first, kind in zip((q, k, v), heads_first, (q.dtype, dtype, dtype), strict=True)
-    )
-    summed = [x for x in (rpb if needs_drpb else None, extra_k, extra_v) if x is not None]
-    sums = [like.new_zeros(x.shape, dtype=dtype) for x in summed]
+    results = [_new(like, x.shape, h, x.dtype) for x, h in zip((q, k, v), heads_first, strict=True)]
+    results += [like.new_empty(x.shape, dtype=x.dtype) for x in (extra_k, extra_v) if x is not None]
+    drpb = like.new_zeros(rpb.shape, dtype=dtype) if rpb is not None and needs_drpb else None
 
     with without_autocast(q):
-        for box in _boxes(tensors, (size, stride, dilation, causal), scale):
-            near, grads = box.near, box.rows(grad)
-            dweights = einsum("bigrd,bjgd->bgrij", grads, box.v)
-            delta = (box.weights * dweights).sum(-1, keepdim=True)
-            if grad_lse is not None:
-                delta = delta - box.rows(grad_lse[..., None]).movedim(1, 3).where(box.has_keys, 0)
-            dlogits = box.weights * (dweights - delta)
+        for run in tiling.runs:
+            images, dq = _Images(run, tensors), []
+            grads = (
+                images.rows(grad),
+                None if grad_lse is None else images.rows(grad_lse[..., None]),
+            )
+            keys = (images.k, images.v, *(images.extra or ()))
+            sums = [like.new_zeros(x.shape, dtype=dtype) for x in keys]
+            for chunk in tiling.chunks():
+                softmax = _Softmax(chunk, images, scale)
+                dq.append(_differentiate(chunk, softmax, scale, *grads, sums, drpb))
+            if images.shown is not None:  # even beside a NaN
+                sums[:2] = [x.where(images.shown, 0) for x in sums[:2]]
+            for result, rows in zip(results, (tiling.to_grid(dq), *sums), strict=True):
+                own, key_heads = result[run], result.shape[-2]
+                by_key_head = torch.unflatten(rows, 1, (key_heads, -1)).sum(2)
+                own.copy_(by_key_head.movedim(1, -2).reshape(own.shape).to(own.dtype))
 
-            put(dq, box.queries, einsum("bgrij,bjgd->bigrd", dlogits, box.k) * scale)
-            dkeys = einsum("bgrij,bigrd->bjgd", dlogits, box.q) * scale
-            dvalues = einsum("bgrij,bigrd->bjgd", box.weights, grads)
-            for acc, part in ((dk[box.keys], dkeys), (dv[box.keys], dvalues)):
-                acc += part[:, :near].reshape(acc.shape)
-            if needs_drpb:
-                sums[0] = add_by_entry(sums[0], box.entries, dlogits[..., :near].sum(0))
-            if extra_k is not None:
-                for acc, part in zip(sums[-2:], (dkeys, dvalues), strict=True):
-                    acc[box.images].add_(part[:, near:])
+    of_rpb = [] if rpb is None or drpb is None else [drpb.to(rpb.dtype)]
+    return (*results[:3], *of_rpb, *results[3:])
 
-    if mask is not None:  # even beside a NaN
-        for acc in (dk, dv):
-            acc.masked_fill_(~mask[..., None, None], 0)
-    rest = [acc.to(x.dtype).contiguous() for acc, x in zip(sums, summed, strict=True)]
-    return (dq, dk.to(k.dtype), dv.to(v.dtype), *rest)
+
+def _differentiate(
+    chunk: Chunk, softmax: _Softmax, scale: float, grad: Tensor, grad_lse: Tensor | None,
+    sums: Sequence[Tensor], drpb: Tensor | None,
+) -> Tensor:  # fmt: skip
+    """Returns the chunk's dq. Adds to `drpb`, and to `sums`: dk, dv, and the additional tokens'."""
+    weights, near, grad = chunk.without_repeats(softmax.weights), softmax.near, chunk.queries(grad)
+    dweights = grad @ softmax.v.mT
+    delta = (weights * dweights).sum(-1, keepdim=True)
+    if grad_lse is not None:
+        delta = delta - chunk.queries(grad_lse).where(softmax.has_keys, 0)
+    dlogits = weights * (dweights - delta)
+
+    for i, rows in enumerate((dlogits.mT @ softmax.q * scale, weights.mT @ grad)):
+        chunk.add_to_keys(sums[i], rows[..., :near, :])
+        if len(sums) > 2:
+            sums[2 + i].add_(rows[..., near:, :].sum(2))
+    if drpb is not None:
+        add_to_table(drpb, softmax.entries, dlogits[..., :near])
+    return dlogits @ softmax.k * scale
 
 
 def empty_results(q: Tensor, v: Tensor, heads_first: bool) -> tuple[Tensor, Tensor]:

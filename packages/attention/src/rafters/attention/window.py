@@ -6,7 +6,7 @@ i % d. Everything here counts positions within a group.
 
 from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from rafters.core.integers import bucket, ceil_div, clamp
 
@@ -18,7 +18,7 @@ class Window(NamedTuple):
     dilation: int
     causal: bool
 
-    def group_length(self, group: int = 0) -> int:
+    def group_length(self, group: Any = 0) -> int:
         """Group 0 is the longest."""
         return ceil_div(self.length - group, self.dilation)
 
@@ -30,12 +30,12 @@ class Window(NamedTuple):
         """How many tiles of this side cover the longest group."""
         return ceil_div(self.group_length(), side)
 
-    def bounds(self, query: Any, group: int = 0) -> tuple[Any, Any]:
+    def bounds(self, query: Any, group: Any = 0) -> tuple[Any, Any]:
         """The half-open interval of keys that a query sees. Neither end falls as `query` grows.
 
-        `query` is an int, or a tensor of them.
+        `query` is an int or a tensor of them, and with a tensor `group` may be one too.
         """
-        clip: Any = clamp if isinstance(query, int) else torch.clamp
+        clip: Any = clamp if isinstance(query, int) else _clamp_tensor
         first_query, last_start = query - query % self.stride, self.group_length(group) - self.size
         if self.causal:
             return clip(first_query + self.stride - self.size, 0, last_start), query + 1
@@ -56,7 +56,7 @@ class Window(NamedTuple):
             length if last >= length - self.size else min(stop, length),
         )
 
-    def tokens(self, positions: range, group: int) -> slice:
-        """Where these positions of a group lie on the axis."""
-        step = self.dilation
-        return slice(group + positions.start * step, group + positions.stop * step, step)
+
+def _clamp_tensor(x: Tensor, low: int, high: Any) -> Tensor:
+    """One call of `clamp` takes numbers or tensors for its bounds, but not one of each."""
+    return x.clamp(max=high).clamp(min=low)

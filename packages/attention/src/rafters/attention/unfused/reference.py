@@ -1,75 +1,60 @@
-"""The "torch" backend, which is the definition: dense products, a box of queries at a time.
+"""The "torch" backend, which is the definition: dense products, on tiles of queries.
 
 A query's slots list its window row-major from the first key, then the additional keys. A slot is
 spare if its key lies after the query on a causal axis. Tensors are heads first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from math import inf, prod
 
 import torch
 from torch import Tensor
 
-from rafters.attention import boxes
-from rafters.attention.boxes import add_by_entry, arithmetic, batched_like_all, put
+from rafters.attention.tiles import (
+    Chunk,
+    Tiling,
+    add_to_table,
+    arithmetic,
+    as_rows,
+    batched_like_all,
+    on_all_axes,
+    row_major,
+)
 from rafters.attention.unfused.problem import unstrided_windows
 from rafters.core.autocast import without_autocast
 
 PerAxis = Sequence[int]
 
 
-class _Box:
-    """Moves values between some queries' slots and a matrix of those queries by their keys."""
+class _Slots:
+    """The slots of a chunk's windows, [tiles, queries, slots], as columns of its matrices."""
 
-    def __init__(self, images: slice, spans: boxes.Box, keys: Tensor, extra: Tensor | None) -> None:
-        self._spans, self._device, self._dtype = spans, keys.device, arithmetic(keys)
-        self.queries, self.keys = ((images, slice(None), *own) for own in boxes.tokens(spans))
-        self.images = images
-        self.k = keys[self.keys].flatten(2, -2).to(self._dtype)
-        self.near = self.k.shape[2]
-        if extra is not None:
-            self.k = torch.cat([self.k, extra[images].to(self._dtype)], 2)
-
-        slots, columns, used = [], [], []
-        for span in spans:
-            query, key = span.positions(self._device)
-            first, end = span.window.bounds(query, span.group)
-            listed = first + torch.arange(span.window.size, device=self._device)
-            slots.append(key - first)
-            columns.append(listed - span.halo.start)
-            used.append(listed < end)
-        self._slots = boxes.row_major(slots, [span.window.size for span in spans])
-        self._columns = boxes.row_major(columns, [len(span.halo) for span in spans])
-        self.used = boxes.on_all_axes(used)
-        self.window = self.used.shape[1]
-
-    def rows(self, x: Tensor) -> Tensor:
-        return x[self.queries].flatten(2, -2).to(self._dtype)
+    def __init__(self, chunk: Chunk) -> None:
+        spans, self._chunk = chunk.spans, chunk
+        keys = [x.first + torch.arange(x.window.size, device=x.first.device) for x in spans]
+        columns = [key - span.key[..., :1] for key, span in zip(keys, spans, strict=True)]
+        self.columns = row_major(columns, [span.halo for span in spans])
+        self.used = on_all_axes([key < span.end for key, span in zip(keys, spans, strict=True)])
 
     def entries(self) -> Tensor:
-        """Of each slot of the window, in a head's flattened `rpb`."""
-        return boxes.entries(self._spans, self._device).gather(1, self._columns)
-
-    def scores(self, x: Tensor, spare: float, rpb: Tensor | None = None) -> Tensor:
-        """For each slot, the product of its query's row of `x` and its key."""
-        products = self.rows(x) @ self.k.mT
-        near = products.gather(-1, self._columns.expand(*products.shape[:2], -1, -1))
-        if rpb is not None:
-            near = near + rpb.flatten(1).to(self._dtype)[:, self.entries()]
-        return torch.cat([near.where(self.used, spare), products[..., self.near :]], -1)
-
-    def matrix(self, attn: Tensor) -> Tensor:
-        """Zero where the query does not see the key."""
-        rows = self.rows(attn)
-        near = rows.gather(-1, self._slots.expand(*rows.shape[:2], -1, -1))
-        near = near.where(boxes.seen(self._spans, self._device), 0)
-        return torch.cat([near, rows[..., self.window :]], -1)
+        """Each one's index in a head's flattened `rpb`."""
+        return self._chunk.entries().gather(-1, self.columns)
 
 
-def _boxes(keys: Tensor, extra: Tensor | None, window: Sequence[PerAxis]) -> Iterator[_Box]:
-    batches, heads, *grid, _ = keys.shape
-    for images, spans in boxes.boxes(unstrided_windows(grid, *window), batches, heads):  # type: ignore[arg-type]
-        yield _Box(images, spans, keys, extra)
+def _matrix(chunk: Chunk, attn: Tensor) -> Tensor:
+    """From each query's slots to [b, h, tiles, queries, keys], with zero for the unseen keys."""
+    spans, rows = chunk.spans, chunk.queries(attn)
+    slots = row_major([x.key - x.first for x in spans], [x.window.size for x in spans])
+    return rows.gather(-1, slots.expand(*rows.shape[:2], -1, -1, -1)).where(chunk.seen(), 0)
+
+
+def _tiling(keys: Tensor, window: Sequence[PerAxis]) -> Tiling:
+    windows = unstrided_windows(keys.shape[2:-1], *window)  # type: ignore[arg-type]
+    return Tiling(windows, keys, keys.shape[1], keys.shape[-1])
+
+
+def _rows_of(run: slice, like: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: as_rows(x[run], arithmetic(like))
 
 
 def scores_shape(key: Tensor, extra: Tensor | None, size: PerAxis) -> tuple[int, ...]:
@@ -81,10 +66,16 @@ def qk(q: Tensor, k: Tensor, rpb: Tensor | None, extra: Tensor | None, *window: 
 
 
 def av(attn: Tensor, v: Tensor, extra: Tensor | None, *window: PerAxis) -> Tensor:
+    tiling, near = _tiling(v, window), prod(window[0])
     out = batched_like_all((v, attn, extra)).new_empty(v.shape, dtype=v.dtype)
     with without_autocast(v):
-        for box in _boxes(v, extra, window):
-            put(out, box.queries, box.matrix(attn) @ box.k)
+        for run in tiling.runs:
+            rows = _rows_of(run, v)
+            weights, values = rows(attn), rows(v)
+            sums = tiling.to_grid([_matrix(c, weights) @ c.keys(values) for c in tiling.chunks()])
+            if extra is not None:
+                sums = sums + (weights[..., near:] @ rows(extra)).view(sums.shape)
+            out[run] = sums.to(out.dtype)
     return out
 
 
@@ -97,11 +88,14 @@ def qk_backward(
     results = (av(grad, k, extra, *window), *_spread(grad, q, k, extra, window))
     if rpb is None or not needs_drpb:
         return results
+    tiling = _tiling(k, window)
     table = batched_like_all((grad,)).new_zeros(rpb.shape, dtype=arithmetic(k))
-    for box in _boxes(k, None, window):
-        sums = box.rows(grad)[..., : box.window].sum(0).where(box.used, 0)
-        table = add_by_entry(table, box.entries(), sums)
-    return (*results, table.to(rpb.dtype).contiguous())
+    for run in tiling.runs:
+        dlogits = _rows_of(run, k)(grad[..., : prod(size)])
+        for chunk in tiling.chunks():
+            slots, rows = _Slots(chunk), chunk.without_repeats(chunk.queries(dlogits))
+            add_to_table(table, slots.entries(), rows.where(slots.used, 0))
+    return (*results, table.to(rpb.dtype))
 
 
 def av_backward(
@@ -115,11 +109,25 @@ def _scores(
     x: Tensor, keys: Tensor, rpb: Tensor | None, extra: Tensor | None,
     window: Sequence[PerAxis], spare: float,
 ) -> Tensor:  # fmt: skip
-    shape = scores_shape(keys, extra, window[0])
+    """For each slot, the product of its query's row of `x` and its key."""
+    tiling, shape = _tiling(keys, window), scores_shape(keys, extra, window[0])
     out = batched_like_all((x, keys, rpb, extra)).new_empty(shape, dtype=keys.dtype)
     with without_autocast(keys):
-        for box in _boxes(keys, extra, window):
-            put(out, box.queries, box.scores(x, spare, rpb))
+        for run in tiling.runs:
+            rows, parts = _rows_of(run, keys), []
+            q, k = rows(x), rows(keys)
+            for chunk in tiling.chunks():
+                slots, products = _Slots(chunk), chunk.queries(q) @ chunk.keys(k).mT
+                near = products.gather(-1, slots.columns.expand(*q.shape[:2], -1, -1, -1))
+                if rpb is not None:
+                    bias = rpb.flatten(1).to(q.dtype).index_select(1, slots.entries().flatten())
+                    near = near + bias.view(near.shape[1:])
+                parts.append(near.where(slots.used, spare))
+            scores = tiling.to_grid(parts)
+            if extra is not None:
+                far = (q @ rows(extra).mT).view(*scores.shape[:-1], extra.shape[2])
+                scores = torch.cat([scores, far], -1)
+            out[run] = scores.to(out.dtype)
     return out
 
 
@@ -127,12 +135,16 @@ def _spread(
     attn: Tensor, x: Tensor, keys: Tensor, extra: Tensor | None, window: Sequence[PerAxis]
 ) -> list[Tensor]:
     """For each key, and each additional one, the weighted sum of its queries' rows of `x`."""
-    like, dtype = batched_like_all((x, attn)), arithmetic(keys)
-    sums = [like.new_zeros(own.shape, dtype=dtype) for own in (keys, extra) if own is not None]
+    tiling, like = _tiling(keys, window), batched_like_all((x, attn))
+    results = [like.new_empty(t.shape, dtype=keys.dtype) for t in (keys, extra) if t is not None]
     with without_autocast(keys):
-        for box in _boxes(keys, extra, window):
-            part, acc = box.matrix(attn).mT @ box.rows(x), sums[0][box.keys]
-            acc += part[:, :, : box.near].reshape(acc.shape)
+        for run in tiling.runs:
+            weights, rows = map(_rows_of(run, keys), (attn, x))
+            sums = like.new_zeros(rows.shape, dtype=rows.dtype)
+            for chunk in tiling.chunks():
+                matrix = chunk.without_repeats(_matrix(chunk, weights))
+                chunk.add_to_keys(sums, matrix.mT @ chunk.queries(rows))
+            results[0][run] = sums.view(keys[run].shape).to(keys.dtype)
             if extra is not None:
-                sums[1][box.images].add_(part[:, :, box.near :])
-    return [acc.to(keys.dtype).contiguous() for acc in sums]
+                results[1][run] = (weights[..., prod(window[0]) :].mT @ rows).to(keys.dtype)
+    return results
