@@ -18,14 +18,23 @@ def ranking(row, largest=True):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 @pytest.mark.parametrize("largest", [True, False])
-def test_topk_ranks_as_python_does(dtype, largest):
+@pytest.mark.parametrize("k", [1, 40, 75, 76])  # the CPU sorts only for over half a row
+def test_topk_ranks_as_python_does(dtype, largest, k):
     x = hard_rows(150, dtype)
-    expected = [ranking(row, largest)[:40] for row in x.tolist()]
-    values, indices = topk(x, 40, largest=largest, backend="torch")
+    expected = [ranking(row, largest)[:k] for row in x.tolist()]
+    values, indices = topk(x, k, largest=largest, backend="torch")
     assert indices.tolist() == expected
     assert torch.equal(bits(values), bits(x).gather(1, indices))
-    unsorted = topk(x, 40, largest=largest, sorted=False, backend="torch")
+    unsorted = topk(x, k, largest=largest, sorted=False, backend="torch")
     assert unsorted.indices.tolist() == [sorted(row) for row in expected]
+
+
+@pytest.mark.parametrize("levels", [2, 40, 10**9])
+def test_each_row_alone_is_ranked_as_by_a_stable_sort(levels):
+    """Alone, no other row's ties send it down the CPU's slower path."""
+    for row in torch.randint(levels, (20, 300), device=DEVICE):
+        expected = row.argsort(descending=True, stable=True)[:30]
+        assert torch.equal(topk(row, 30, backend="torch").indices, expected)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
