@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rafters.core.autocast import without_autocast
+from rafters.core.precision import torch_rounds_float32
 from rafters.core.torch_private import constant_when_traced
+from rafters.core.tracing import guard_or_false, is_readable_on_cpu
 from rafters.linalg.hadamard.matrices import default_base
 from rafters.linalg.hadamard.transform import LEAST_AMAX, Call, Quantizer, Transform
+
+_FACTOR_BITS = 4
 
 
 def results(call: Call) -> Any:
@@ -24,7 +29,7 @@ def results(call: Call) -> Any:
 
 
 def apply(x: Tensor, signs: Tensor | None, base: Tensor | None, transform: Transform) -> Tensor:
-    if x.numel() == 0:
+    if guard_or_false(x.numel() == 0):
         return x.clone(memory_format=torch.contiguous_format)
     is_double = x.dtype == torch.float64 or transform.extreme
     before, after = transform.factors(x.dtype)
@@ -32,19 +37,43 @@ def apply(x: Tensor, signs: Tensor | None, base: Tensor | None, transform: Trans
     if signs is not None and not transform.inverse:
         y = y * signs.to(y.dtype)
 
-    y = pad(y, (0, -x.shape[-1] % transform.size))
+    if padding := -x.shape[-1] % transform.size:
+        y = pad(y, (0, padding))
+    padded = y.shape
     y = y.reshape(-1, transform.order or 1, 2**transform.bits)
     if transform.order:
         base = _default_base(transform.order, x.device) if base is None else base
         y = _product(base.T if transform.inverse else base, y)
-    for bit in range(transform.bits):
-        low, high = y.reshape(-1, 2, 2**bit).unbind(1)
-        y = torch.stack((low + high, low - high), 1)
-    y = y.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]] * after
+    y = _sylvester(y, transform.bits).reshape(padded)[..., : x.shape[-1]] * after
 
     if signs is not None and transform.inverse:
         y = y * signs.to(y.dtype)
     return y.to(x.dtype).contiguous()
+
+
+def _sylvester(y: Tensor, bits: int) -> Tensor:
+    """Sylvester's matrix times each run of 2^bits elements, in any shape."""
+    if is_readable_on_cpu(y) and not torch_rounds_float32("cpu"):
+        result = _by_products(y, bits)
+        if (
+            result.sum().isfinite()
+        ):  # a product's partial sums can overflow where butterflies do not
+            return result
+    for bit in range(bits):
+        low, high = y.reshape(-1, 2, 2**bit).unbind(1)
+        y = torch.stack((low + high, low - high), 1)
+    return y
+
+
+def _by_products(y: Tensor, bits: int) -> Tensor:
+    """The matrix is a Kronecker product of small ones. A CPU multiplies by one of those in less
+    time than it takes for one stage of butterflies."""
+    with without_autocast(y):
+        for done in range(0, bits, _FACTOR_BITS):
+            order = 2 ** min(_FACTOR_BITS, bits - done)
+            factor = default_base(order).on(y.device).to(y.dtype)
+            y = factor @ y.reshape(-1, order, 2**done) if done else y.reshape(-1, order) @ factor
+    return y
 
 
 def quantize(y: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
