@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from harness import COMPILER, DEVICE, assert_accurate, assert_same_bits, on_backend
-from operators import CASES, weights_for
+from operators import CASES, TRACED_LIKE_ANOTHER, weights_for
 from rafters import attention, linalg, selection, softmax
 from rafters.bench.accuracy import matmul_tolerance, relative_error
 from rafters.core import backends
@@ -18,11 +18,6 @@ from rafters.core.operator import _operators
 
 ON_GPU = DEVICE == "cuda"
 PRODUCTS, ONLY_FLOAT32 = (linalg.matmul, linalg.linear), (".double", ".fp16x3", ".bf16x6")
-# Each is registered by the same code as another case: another rank, or the softmax.
-TRACED_LIKE_ANOTHER = {
-    *("log_softmax", "na1d", "na3d", "natten2d", "hadamard_rotate with a large base"),
-    *(f"na{rank}d_{step}" for rank in (1, 3) for step in ("qk", "av")),
-}
 
 
 def each_call(cases=CASES, *, traced=False):
@@ -154,6 +149,15 @@ def test_the_torch_backend_takes_a_few_images_and_tiles_at_a_time(case, monkeypa
         for name in ("_CPU_ELEMENTS", "_GPU_ELEMENTS"):
             monkeypatch.setattr(attention.tiles, name, elements)
         torch.testing.assert_close(case.step(tensors, "torch"), at_once)
+
+
+@pytest.mark.parametrize("case", WITH_GRADIENTS, ids=str)
+def test_the_torch_backends_results_can_be_written_to(case):
+    """Autograd refuses that for a view that an operator returns."""
+    leaves = {k: x.requires_grad_(x.is_floating_point()) for k, x in make(case, "torch").items()}
+    result = case(leaves, "torch")[0]
+    doubled = 2 * result
+    assert torch.equal(result.mul_(2), doubled)
 
 
 def repeated(case, tensors, times):

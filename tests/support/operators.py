@@ -37,6 +37,10 @@ class Case:
     label: str = ""
     refused_by: tuple[str, ...] = ()
     sizes: dict = field(default_factory=dict)
+    multiply_adds: Callable = lambda tensors: 0
+    """Of the forward's matrix products."""
+    backward_share: float = 2
+    """Of the backward's, over those."""
 
     def __str__(self):
         return self.function.__name__ + self.label
@@ -93,10 +97,19 @@ _WINDOW, _BAD_WINDOW = {"kernel_size": 3}, {"kernel_size": 99, "dilation": 0, "i
 _BAD_ROTATION, _NO_BASE = {"block_size": 3}, {"refused_by": ("cuda.wgmma",)}
 
 
+def _work(name, for_each_element):
+    return {"multiply_adds": lambda tensors: tensors[name].numel() * for_each_element}
+
+
+def _fused_work(name, for_each_element):
+    return _work(name, for_each_element) | {"backward_share": 2.5}
+
+
 def _fused(rank):
     tokens = dict.fromkeys(("query", "key", "value"), f"b {_GRIDS[rank]} h 64")
     function, options = getattr(attention, f"na{rank}d"), {**_WINDOW, "return_lse": True}
-    return Case(function, tokens, _LENGTHS[rank], options, _BAD_WINDOW | {"stride": 4}, "down")
+    wrong, work = _BAD_WINDOW | {"stride": 4}, _fused_work("query", 3**rank * 2)
+    return Case(function, tokens, _LENGTHS[rank], options, wrong, "down", **work)
 
 
 def _unfused(rank):
@@ -105,7 +118,8 @@ def _unfused(rank):
     av = {"attn": f"b h {_GRIDS[rank]} {3**rank + 3}", "value": tokens, "additional_values": more}
     for step, tensors in (("qk", qk), ("av", av)):
         function = getattr(compat, f"na{rank}d_{step}")
-        yield Case(function, tensors, _LENGTHS[rank], _WINDOW, _BAD_WINDOW, "down")
+        work = _work("key" if step == "qk" else "value", 3**rank + 3)
+        yield Case(function, tensors, _LENGTHS[rank], _WINDOW, _BAD_WINDOW, "down", **work)
 
 
 CASES = [
@@ -132,9 +146,9 @@ CASES = [
         label=" with table_rows",
     ),
     Case(linalg.matmul, {"a": "b r n", "b": "b n 72"}, (264, 259), {}, {"precision": "tf16"},
-         "down", sizes={"r": 40}),
+         "down", sizes={"r": 40}, **_work("a", 72)),
     Case(linalg.linear, {"x": "b r n", "weight": "72 n", "bias": "72"}, (264, 259), {},
-         {"precision": "tf16", "out_dtype": torch.int8}, "down", sizes={"r": 40}),
+         {"precision": "tf16", "out_dtype": torch.int8}, "down", sizes={"r": 40}, **_work("x", 72)),
     Case(linalg.hadamard_transform, _ROWS, (4096, 8191), {"scale": 0.01}, {"scale": torch.inf},
          **_NO_BASE),
     Case(linalg.hadamard_rotate, _ROWS | {"signs": "n"}, _BLOCKS, {}, _BAD_ROTATION, **_NO_BASE),
@@ -144,7 +158,7 @@ CASES = [
          _BAD_ROTATION | {"group_size": 7}, differentiable=False, **_NO_BASE),
     *map(_fused, _GRIDS),
     Case(compat.natten2d, dict.fromkeys("qkv", "b h n 5 64"), _LENGTHS[2], _WINDOW,
-         {"kernel_size": 99}, "down", operator="na2d"),
+         {"kernel_size": 99}, "down", operator="na2d", **_fused_work("q", 9 * 2)),
     Case(
         attention.na1d,
         {
@@ -157,9 +171,16 @@ CASES = [
         "down",
         label=" with every option",
         refused_by=("cuda.strip", "cuda.wgmma"),
+        **_fused_work("query", (3 + 3) * (24 + 8) // 24),
     ),
     *(case for rank in _GRIDS for case in _unfused(rank)),
 ]  # fmt: skip
+
+# Each is registered by the same code as another case: another rank, or the softmax.
+TRACED_LIKE_ANOTHER = {
+    *("log_softmax", "na1d", "na3d", "natten2d", "hadamard_rotate with a large base"),
+    *(f"na{rank}d_{step}" for rank in (1, 3) for step in ("qk", "av")),
+}
 
 MERGE = Case(
     merge_attentions,

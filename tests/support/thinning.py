@@ -14,6 +14,7 @@ _SLOW = (
     "distributed",
     "new_suite",
     "as_natten",
+    "tools",
 )
 
 

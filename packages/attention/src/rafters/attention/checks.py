@@ -4,17 +4,31 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from rafters.core.checks import check_tensor, checked_finite
+from rafters.core.checks import check_tensor, checked_finite, is_outside
 from rafters.core.plan_cache import Options
+from rafters.core.tracing import guard_or_false
 
 MAX_DIM = 256
 
 
+def as_tuple(value: Any) -> Any:
+    """If it is a sequence, such as a config library's list or an array. Otherwise it stays."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return (
+        tuple(value)
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes)
+        else value
+    )
+
+
 def per_axis(name: str, value: Any, rank: int, kind: type = int) -> tuple[Any, ...]:
     """From one value, or one for each axis. `kind` is int or bool."""
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
+    value = as_tuple(value)
+    values = value if isinstance(value, tuple) else (value,) * rank
     for x in values:
         is_int = isinstance(x, (numbers.Integral, torch.SymInt)) and not isinstance(x, bool)
         if not (is_int if kind is int else isinstance(x, bool)):
@@ -32,9 +46,10 @@ def checked_window(rank: int, size: Any, stride: Any, dilation: Any, causal: Any
     options = {name: per_axis(name, value, rank) for name, value in named.items()}
     for axis in range(rank):
         for name, values in options.items():
-            if values[axis] < 1:
+            if guard_or_false(values[axis] < 1):
                 raise ValueError(f"{name} is {values[axis]} on axis {axis}; it must be at least 1")
-        if (step := options["stride"][axis]) > (most := options["kernel_size"][axis]):
+        step, most = options["stride"][axis], options["kernel_size"][axis]
+        if guard_or_false(step > most):
             raise ValueError(
                 f"stride is {step} on axis {axis}; it can be at most kernel_size, which is {most}"
             )
@@ -43,7 +58,8 @@ def checked_window(rank: int, size: Any, stride: Any, dilation: Any, causal: Any
 
 def check_fit(grid: Sequence[int], size: Sequence[int], dilation: Sequence[int]) -> None:
     for axis, length in enumerate(grid):
-        if (needed := size[axis] * dilation[axis]) > length:
+        needed = size[axis] * dilation[axis]
+        if guard_or_false(needed > length):
             raise ValueError(
                 f"the window does not fit on axis {axis}: kernel_size {size[axis]} x dilation "
                 f"{dilation[axis]} needs {needed} tokens, and the grid has {length}. "
@@ -106,12 +122,14 @@ def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
                 f"{name} has shape {tuple(x.shape)}; na{rank}d takes {rank + 3} axes: "
                 f"[batch, {rank} of the grid, heads, dim]"
             )
-        if not 1 <= x.shape[-1] <= MAX_DIM:
+        if is_outside(x.shape[-1], 1, MAX_DIM):
             raise ValueError(f"{name} has a head dim of {x.shape[-1]}; use 1 to {MAX_DIM}")
     heads, key_heads = q.shape[-2], k.shape[-2]
     check_like("key", k, (*q.shape[:-2], key_heads, q.shape[-1]), "query's but for the heads", q)
     check_like("value", v, (*k.shape[:-1], v.shape[-1]), "key's but for the head dim", q)
-    if heads != key_heads and (key_heads == 0 or heads % key_heads):
+    if guard_or_false(heads != key_heads) and (
+        guard_or_false(key_heads == 0) or guard_or_false(heads % key_heads != 0)
+    ):
         raise ValueError(
             f"query has {heads} heads and key has {key_heads} (axis {rank + 1}); "
             "key's must divide query's"
@@ -150,7 +168,7 @@ def check_like(
     if x.ndim != len(shape):
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be {meaning}: {tuple(shape)}")
     for axis in range(x.ndim):
-        if x.shape[axis] != shape[axis]:
+        if guard_or_false(x.shape[axis] != shape[axis]):
             raise ValueError(
                 f"{name} has {x.shape[axis]} on axis {axis} of its shape {tuple(x.shape)}; "
                 f"it must be {meaning}: {tuple(shape)}"

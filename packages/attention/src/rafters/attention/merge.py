@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from rafters.core.checks import check_tensor
+from rafters.core.checks import check_tensor, shapes_differ
 
 
 def merge_attentions(
@@ -29,7 +29,7 @@ def merge_attentions(
 
     first, *rest = (
         (weight / row_sum) * output.where(lse != -inf, 0)
-        for output, lse, weight in zip(outputs, lses, weights, strict=True)
+        for output, lse, weight in zip(outputs, lses.unbind(), weights.unbind(), strict=True)
     )
     return sum(rest, first).to(outputs[0].dtype), (row_max + row_sum.log())[..., 0]
 
@@ -53,7 +53,7 @@ def _check(outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor]) -> None:
             raise TypeError(f"outputs[{i}] is {output.dtype} and outputs[0] is {first.dtype}")
         expected = (("outputs", output, first.shape), ("lse_tensors", lse, first.shape[:-1]))
         for name, x, shape in expected:
-            if x.shape != shape or x.device != first.device:
+            if shapes_differ(x.shape, shape) or x.device != first.device:
                 raise ValueError(
                     f"{name}[{i}] is {tuple(x.shape)} on {x.device}; to match outputs[0] it must "
                     f"be {tuple(shape)} on {first.device}"

@@ -1,7 +1,8 @@
 """Neighborhood attention layers. Their parameters have NATTEN's names, so its checkpoints load."""
 
 import numbers
-from typing import ClassVar
+import warnings
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from rafters.attention.checks import MAX_DIM, checked_window
 from rafters.attention.ops import Bools, Ints, attend
 from rafters.core.backend import AUTO
 from rafters.core.checks import check_tensor, checked_finite
+from rafters.core.tracing import guard_or_false
 
 
 class _NeighborhoodAttention(nn.Module):
@@ -65,7 +67,7 @@ class _NeighborhoodAttention(nn.Module):
     def forward(self, x: Tensor, key_mask: Tensor | None = None) -> Tensor:
         """`x` is `[B, *grid, embed_dim]`. False in `key_mask`, `[B, *grid]`, hides a token."""
         check_tensor("x", x)
-        if x.ndim != self.rank + 2 or x.shape[-1] != self.embed_dim:
+        if x.ndim != self.rank + 2 or guard_or_false(x.shape[-1] != self.embed_dim):
             raise ValueError(
                 f"x has shape {tuple(x.shape)}; this layer takes {self.rank + 2} axes: "
                 f"[batch, {self.rank} of the grid, {self.embed_dim} channels]"
@@ -75,9 +77,21 @@ class _NeighborhoodAttention(nn.Module):
         return result
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        window = (self.kernel_size, self.stride, self.dilation, self.is_causal)
         tensors = (q, k, v, self.rpb, key_mask, None, None)
-        return attend(self.rank, tensors, window, self.scale, self.backend)[0]
+        return attend(self.rank, tensors, self._window(), self.scale, self.backend)[0]
+
+    def _window(self) -> tuple[Any, ...]:
+        return self.kernel_size, self.stride, self.dilation, self.is_causal
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **named: Any) -> None:
+        """Without `strict`, the bias would be dropped unseen, and the model be another."""
+        if self.rpb is None and f"{prefix}rpb" in state_dict:
+            warnings.warn(
+                f"the checkpoint has {prefix}rpb, and this layer has no bias to load it into. Pass "
+                "rel_pos_bias=True, or for code that was written for NATTEN 0.14, use api='0.14'",
+                stacklevel=2,
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def extra_repr(self) -> str:
         names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal")

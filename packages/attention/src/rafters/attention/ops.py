@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rafters.attention.checks import as_tuple
 from rafters.attention.registration import FORWARD
 from rafters.core.autocast import cast_down
 from rafters.core.backend import AUTO
@@ -12,6 +13,8 @@ from rafters.core.torch_private import is_any_autocast_enabled
 
 Ints = int | Sequence[int]
 Bools = bool | Sequence[bool]
+
+_HASHABLE = (int, bool, tuple)
 
 
 def na1d(
@@ -125,4 +128,4 @@ def attend(
 
 
 def hashable(window: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([tuple(x) if isinstance(x, list) else x for x in window])
+    return tuple([x if type(x) in _HASHABLE else as_tuple(x) for x in window])

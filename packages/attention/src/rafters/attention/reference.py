@@ -19,6 +19,7 @@ from rafters.attention.tiles import (
     arithmetic,
     as_rows,
     batched_like_all,
+    join_runs,
 )
 from rafters.core.autocast import without_autocast
 
@@ -41,8 +42,8 @@ class _Images:
     def rows(self, x: Tensor) -> Tensor:
         """From `[B, *grid, H or Hkv, D]`."""
         x = x[self._run].movedim(-2, 1)
-        if (gqa_group := self._heads // x.shape[1]) > 1:
-            x = x.repeat_interleave(gqa_group, 1)
+        if x.shape[1] != self._heads:
+            x = x.repeat_interleave(self._heads // x.shape[1], 1)
         return as_rows(x, self._dtype)
 
 
@@ -84,17 +85,18 @@ def forward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
     tiling = _tiling(q, v, size, stride, dilation, causal)
-    out, lse = empty_results(batched_like_all(tensors), v, heads_first)
+    outs, lses = [], []
     with without_autocast(q):
         for run in tiling.runs:
-            images, outs, lses = _Images(run, tensors), [], []
+            images, results = _Images(run, tensors), []
             for chunk in tiling.chunks():
                 softmax = _Softmax(chunk, images, scale)
-                outs.append(softmax.weights @ softmax.v)
-                lses.append(softmax.lse)
-            out[run] = tiling.to_grid(outs).movedim(1, -2).to(out.dtype)
-            lse[run] = tiling.to_grid(lses)[..., 0].movedim(1, -1).to(lse.dtype)
-    return out, lse
+                results.append(((softmax.weights @ softmax.v).to(v.dtype), softmax.lse))
+            out, lse = map(tiling.to_grid, zip(*results, strict=True))
+            outs.append(out if heads_first else out.movedim(1, -2))
+            lses.append(lse.squeeze(-1).movedim(1, -1).to(_lse_dtype(v)))
+    out = join_runs(outs)
+    return out.movedim(1, -2).clone() if heads_first else out, join_runs(lses)
 
 
 def backward(
@@ -127,9 +129,10 @@ def backward(
             if images.shown is not None:  # even beside a NaN
                 sums[:2] = [x.where(images.shown, 0) for x in sums[:2]]
             for result, rows in zip(results, (tiling.to_grid(dq), *sums), strict=True):
-                own, key_heads = result[run], result.shape[-2]
-                by_key_head = torch.unflatten(rows, 1, (key_heads, -1)).sum(2)
-                own.copy_(by_key_head.movedim(1, -2).reshape(own.shape).to(own.dtype))
+                own, heads = result[run], result.shape[-2]
+                if heads != q.shape[-2]:
+                    rows = torch.unflatten(rows, 1, (heads, q.shape[-2] // heads)).sum(2)
+                own.copy_(rows.movedim(1, -2).reshape(own.shape).to(own.dtype))
 
     of_rpb = [] if rpb is None or drpb is None else [drpb.to(rpb.dtype)]
     return (*results[:3], *of_rpb, *results[3:])
@@ -159,7 +162,11 @@ def _differentiate(
 def empty_results(q: Tensor, v: Tensor, heads_first: bool) -> tuple[Tensor, Tensor]:
     """The output and the lse."""
     out = _new(q, (*q.shape[:-1], v.shape[-1]), heads_first, v.dtype)
-    return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(v.dtype, torch.float32))
+    return out, q.new_empty(q.shape[:-1], dtype=_lse_dtype(v))
+
+
+def _lse_dtype(v: Tensor) -> torch.dtype:
+    return torch.promote_types(v.dtype, torch.float32)
 
 
 def _new(like: Tensor, shape: Sequence[int], heads_first: bool, dtype: torch.dtype) -> Tensor:

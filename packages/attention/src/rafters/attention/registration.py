@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_str
 from rafters.core.axes import Axes
 from rafters.core.backend import family_of
 from rafters.core.operator import Operator
+from rafters.core.tracing import guard_or_false
 
 _TENSORS = (
     "Tensor query, Tensor key, Tensor value, Tensor? rpb, Tensor? key_mask, "
@@ -35,6 +37,12 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     ]
 
 
+def _flops(q: Tensor, v: Tensor, extra_k: Tensor | None, size: Sequence[int]) -> int:
+    """Of the forward. Like PyTorch's count for dense attention, it includes the masked keys."""
+    keys = prod(size) + (0 if extra_k is None else extra_k.shape[1])
+    return 2 * (q.shape[-1] + v.shape[-1]) * prod(q.shape[:-1]) * keys
+
+
 def _axes(q: Tensor, *_: Any) -> Axes:
     """The grid stays whole: a shard would need its neighbours' borders."""
     grid = [None] * (q.ndim - 3)
@@ -53,7 +61,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
 
 def _is_heads_first(x: Tensor) -> bool:
     """A gradient in its leaf's order is stored without a copy."""
-    return bool(x.stride(-2) > x.stride(1))
+    return guard_or_false(x.stride(-2) > x.stride(1))
 
 
 def _backward(
@@ -80,6 +88,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         varying=["scale"],
         fake=_fake_backward,
         reference=reference.backward,
+        flops=lambda q, k, v, *rest: _flops(q, v, rest[2], rest[-7]) * 5 // 2,
     )
     forward = Operator(
         f"na{rank}d",
@@ -90,6 +99,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         varying=["scale"],
         fake=_fake_forward,
         reference=reference.forward,
+        flops=lambda q, k, v, *rest: _flops(q, v, rest[2], rest[-6]),
         axes=_axes,
         setup_context=_save,
         backward=partial(_backward, gradient),

@@ -26,23 +26,27 @@ class _Axis(NamedTuple):
     window: Window
     side: int
     halo: int
-
-    @property
-    def tiles(self) -> int:
-        """Tile `j * dilation + r` is the j-th of group r."""
-        return self.window.tiles(self.side) * self.window.dilation
+    tiles: int  # tile `j * dilation + r` is the j-th of group r
 
 
 def _axis(window: Window, rank: int) -> _Axis:
     """A larger tile gathers each key fewer times, and computes more scores that are masked."""
     fewest, most = (round(queries ** (1 / rank)) for queries in (_FEWEST_QUERIES, _MOST_QUERIES))
     side, length = clamp(window.size // 2 + 1, fewest, most), window.group_length()
-    if is_fixed := isinstance(length, int):
-        is_short = length <= min(side + window.size, most)  # any tile's halo would be most of it
-        side = length if is_short else ceil_div(length, window.tiles(side))
+    if isinstance(length, torch.SymInt):
+        # The spare tile keeps their count from 1, for which a tracer would want another graph.
+        return _Axis(window, side, _halo(window, side), (window.tiles(side) + 1) * window.dilation)
+    is_short = length <= min(side + window.size, most)  # any tile's halo would be most of it
+    side = length if is_short else ceil_div(length, window.tiles(side))
+    return _Axis(
+        window, side, min(_halo(window, side), length), window.tiles(side) * window.dilation
+    )
+
+
+def _halo(window: Window, side: int) -> int:
+    """The most keys that a tile's queries see."""
     stride = window.stride
-    halo = window.size + (side - 1 + stride - gcd(side, stride)) // stride * stride
-    return _Axis(window, side, min(halo, length) if is_fixed else halo)
+    return window.size + (side - 1 + stride - gcd(side, stride)) // stride * stride
 
 
 class Span:
@@ -53,7 +57,7 @@ class Span:
         self.window, self.halo = axis.window, axis.halo
         tiles, dilation = tiles[:, None, None], self.window.dilation
         self.group = tiles % dilation
-        self.last = self.window.group_length(self.group) - 1
+        self.last = (self.window.length - 1 - self.group) // dilation
         rows = tiles // dilation * axis.side + torch.arange(axis.side, device=tiles.device)[:, None]
         self.query, self.is_repeat = rows.minimum(self.last), rows > self.last
         self.first, self.end = self.window.bounds(self.query, self.group)
@@ -107,14 +111,15 @@ class Tiling:
         """`x` has the call's batch and device. `channels` are gathered for each key."""
         self._axes = axes = [_axis(window, len(windows)) for window in windows]
         self._tiles = torch.arange(prod([axis.tiles for axis in axes]), device=x.device)
-        self._queries = prod([axis.side for axis in axes])
+        self._places = _places(axes, x.device)
         self.runs, self._chunks = [slice(None)], [slice(None)]
         if not is_traced(x):
-            elements = max(heads, 1) * prod(axis.halo for axis in axes) * (self._queries + channels)
+            queries, keys = prod(axis.side for axis in axes), prod(axis.halo for axis in axes)
+            elements = max(heads, 1) * keys * (queries + channels)
             # Images come first, as they share a chunk's masks and indices.
             at_once = (_CPU_ELEMENTS if x.is_cpu else _GPU_ELEMENTS) // elements
             images = max(min(at_once, len(x)), 1)
-            self.runs = _slices(len(x) if heads else 0, images)
+            self.runs = _slices(max(len(x), 1), images)
             self._chunks = _slices(len(self._tiles), max(at_once // images, 1))
 
     def chunks(self) -> Iterator[Chunk]:
@@ -123,16 +128,22 @@ class Tiling:
 
     def to_grid(self, parts: Sequence[Tensor]) -> Tensor:
         """From each chunk's [b, h, tiles, queries, d] to [b, h, *grid, d]."""
-        tile = row = self._tiles.new_zeros(())
-        for axis in self._axes:
-            token, dilation = (
-                torch.arange(axis.window.length, device=row.device),
-                axis.window.dilation,
-            )
-            position, group = token // dilation, token % dilation
-            tile = tile[..., None] * axis.tiles + position // axis.side * dilation + group
-            row = row[..., None] * axis.side + position % axis.side
-        return _gather(torch.cat(list(parts), 2).flatten(2, 3), tile * self._queries + row)
+        rows = parts[0] if len(parts) == 1 else torch.cat(list(parts), 2)
+        return _gather(rows.flatten(2, 3), self._places)
+
+
+def _places(axes: Sequence[_Axis], device: torch.device) -> Tensor:
+    """Of each token of the grid, among the rows of all tiles."""
+    places: list[Tensor] = []
+    tile_step, row_step = prod([axis.side for axis in axes]), 1
+    for axis in axes[::-1]:
+        token, dilation = torch.arange(axis.window.length, device=device), axis.window.dilation
+        position = token // dilation
+        tile = position // axis.side * dilation + token % dilation
+        place = tile * tile_step + position % axis.side * row_step
+        places.append(place.view(-1, *[1] * len(places)))
+        tile_step, row_step = tile_step * axis.tiles, row_step * axis.side
+    return sum(places[1:], places[0])
 
 
 def _slices(count: int, step: int) -> list[slice]:
@@ -142,8 +153,9 @@ def _slices(count: int, step: int) -> list[slice]:
 def _unravel(index: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     places = []
     for size in sizes[:0:-1]:
-        places.append(index % size)
-        index = index // size
+        outer = index // size
+        places.append(index - outer * size)  # ONNX's exporter has no % by a dynamic size
+        index = outer
     return [index, *places[::-1]]
 
 
@@ -185,9 +197,15 @@ def row_major(indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return _joined(clamped, lambda outer, inner, axis: outer * sizes[axis] + inner)
 
 
+def join_runs(parts: Sequence[Tensor]) -> Tensor:
+    """Along the batch, as an operator's result must be: contiguous, and no view."""
+    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return whole.clone(memory_format=torch.contiguous_format)
+
+
 def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """From [b, h, *grid, d] with any strides to contiguous [b, h, tokens, d]."""
-    return x.to(dtype, memory_format=torch.contiguous_format).contiguous().flatten(2, -2)
+    return x.contiguous().to(dtype).flatten(2, -2)
 
 
 def batched_like_all(tensors: Sequence[Tensor | None]) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rafters.core.symbolic import lift
+from rafters.core.tracing import guard_or_false
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LARGEST_FLOAT = 1.7976931348623157e308
@@ -31,6 +32,15 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT
 def check_device(name: str, x: torch.Tensor, first_name: str, first: torch.Tensor) -> None:
     if x.device != first.device:
         raise ValueError(f"{name} is on {x.device}; move it to {first.device}, with {first_name}")
+
+
+def shapes_differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+    pairs = zip(shape, other, strict=False)
+    return len(shape) != len(other) or any(guard_or_false(a != b) for a, b in pairs)
+
+
+def is_outside(value: Any, least: Any, most: Any) -> bool:
+    return guard_or_false(value < least) or guard_or_false(value > most)
 
 
 def check_dtype(name: str, value: object, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
@@ -70,6 +80,6 @@ def checked_finite(name: str, value: Any) -> float:
     # NumPy's narrow floats would overflow in the comparison, and a huge int in `float`.
     is_plain = isinstance(value, (int, float, torch.SymFloat, torch.SymInt))
     number: Any = value if is_plain else float(value)
-    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
+    if guard_or_false(number != number) or is_outside(number, -_LARGEST_FLOAT, _LARGEST_FLOAT):
         raise ValueError(f"{name} must be finite, got {value!r}")
     return lift(float, number) + 0.0  # -0 and 0 share a plan, so they must give the same bits

@@ -7,6 +7,8 @@ from typing import Self, TypeVar
 
 import torch
 
+from rafters.core.tracing import guard_or_false
+
 _T = TypeVar("_T")
 
 
@@ -78,7 +80,8 @@ class TensorSpec:
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(prod([max(n, 1) for n in shape[axis + 1 :]]) for axis in range(len(shape)))
+    sizes = [1 if guard_or_false(n < 1) else n for n in shape[1:]]
+    return tuple(prod(sizes[axis:]) for axis in range(len(shape)))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any, Generic
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 import rafters
+from rafters.core import jit_trace
 from rafters.core.axes import Axes
 from rafters.core.backend import AUTO, Backend, P, candidates, choose, gpu, refusal
 from rafters.core.driver import TooFewSmsError
+from rafters.core.imports import after_import
 from rafters.core.out import writing_out
 from rafters.core.plan import Plan
 from rafters.core.plan_cache import Options, PlanCache, Tensors
@@ -25,8 +27,7 @@ from rafters.core.torch_private import (
     is_transformed,
     plain_function,
 )
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from rafters.core.tracing import PLAIN_TYPES, is_jit_tracing
 
 _library = torch.library.Library("rafters", "FRAGMENT")
 _operators: dict[str, "Operator[Any]"] = {}
@@ -44,11 +45,14 @@ class Operator(Generic[P]):
     - `check` raises for bad arguments, and returns the options in the schema's types.
     - `describe` returns the problem that `table` is asked about.
     - `fake` returns empty results.
-    - `reference` returns the results, in plain differentiable PyTorch.
+    - `reference` returns the results, in plain differentiable PyTorch. Traced, it is the operator's
+      decomposition, so a forward's must not work in place.
+    - `flops` counts those of its matrix products, if it has any, for `FlopCounterMode`.
     - `axes` says how a call on DTensors can be split. A backward needs none: it sees local tensors.
 
     `check`, `describe` and the table see symbols for sizes, and for the `varying` options. They are
-    traced, so they must depend on nothing but their arguments and what `setting` reads.
+    traced, so they must depend on nothing but their arguments and what `setting` reads. In `check`,
+    `fake` and `reference` a size may also depend on data: branch on one through `guard_or_false`.
 
     `setup_context` and `backward` are those of `torch.library.register_autograd`. An operator
     without them is differentiated through `reference`: that is how second derivatives work.
@@ -69,6 +73,7 @@ class Operator(Generic[P]):
         describe: Callable[..., P],
         fake: Callable[..., Any],
         reference: Callable[..., Any],
+        flops: Callable[..., int] | None = None,
         axes: Callable[..., Axes] | None = None,
         setup_context: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
@@ -100,6 +105,8 @@ class Operator(Generic[P]):
             self._record = _autograd_function(name, setup_context, backward)
         elif not self._has_out:  # by default, results of a float type would ask for a gradient
             _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if flops is not None:  # importing the counter would import Triton
+            after_import("torch.utils.flop_counter", partial(self._register_flops, flops))
         _operators[name] = self
 
     def call(self, tensors: Tensors, options: Options, backend: str) -> Any:
@@ -125,10 +132,21 @@ class Operator(Generic[P]):
         problem = self._describe(*tensors, *self._check(*tensors, *options))
         return {row.name: refusal(row, problem) for row in self.table}
 
+    def decomposition(self) -> Callable[..., Any] | None:
+        """The reference, on the schema's arguments. A decomposition cannot work in place, which
+        rules out an operator with `out`, and the sums of a backward."""
+        if self._has_out or self.name.endswith("_backward"):
+            return None
+        return lambda *args: self._reference(*args[:-1])
+
     def forget_plans(self) -> None:
         self._direct_plans = PlanCache(self._bind_with_autograd, self._varying, self._setting)
         self._dispatched_plans = PlanCache(self._bind, self._varying, self._setting)
         self._plans_by_sms: dict[int, PlanCache] = {}
+
+    def _register_flops(self, flops: Callable[..., int], counter: Any) -> None:
+        register = counter.register_flop_formula(self.op.overloadpacket, get_raw=True)
+        register(lambda *args, out_val: flops(*args[:-1]))
 
     def _checked(self, tensors: Tensors, options: Options, backend: str) -> Options:
         if not isinstance(backend, str) or backend != AUTO:
@@ -185,7 +203,7 @@ class Operator(Generic[P]):
         return function(*call[0])
 
     def _run_fake(self, *args: Any) -> Any:
-        if type(args[0]) in _PLAIN_TYPES:  # a meta tensor, and no tracer's
+        if type(args[0]) in PLAIN_TYPES:  # a meta tensor, and no tracer's
             self.observed(args)
         return self._fake(*args[:-1])
 
@@ -213,7 +231,11 @@ class Operator(Generic[P]):
         return (*map(found.get, saved), *[None] * (len(ctx.options) + 1))
 
     def _dispatch(self, tensors: Tensors, options: Options, backend: str) -> Any:
+        if is_jit_tracing():
+            return jit_trace.record(self.op, self._checked, tensors, options, backend)
         options = self._checked(tensors, options, backend)
+        if is_exporting() and torch.onnx.is_in_onnx_export():
+            return self._reference(*tensors, *options)
         if self._axes is not None and any(map(is_distributed, tensors)):
             from rafters.core.distributed import call_sharded
 
@@ -253,7 +275,7 @@ def _is_plain(x: torch.Tensor | None) -> bool:
     """Whether it is absent, or an ordinary tensor whose values lie in memory."""
     if x is None:
         return True
-    if type(x) not in _PLAIN_TYPES or x.is_neg() or x.is_nested or x.is_meta:
+    if type(x) not in PLAIN_TYPES or x.is_neg() or x.is_nested or x.is_meta:
         return False
     try:
         return x.data_ptr() != 0  # not empty, or autograd's lazy zeros
@@ -295,13 +317,17 @@ def forget_all_plans() -> None:
         operator.forget_plans()
 
 
+def all_operators() -> dict[str, Operator[Any]]:
+    """By name. It imports every kernel package."""
+    for package in pkgutil.iter_modules(rafters.__path__):
+        if package.ispkg and package.name != "bench":
+            importlib.import_module(f"rafters.{package.name}")
+    return _operators
+
+
 def backends(operator: str) -> tuple[str, ...]:
     """The full `backend=` names of an operator, such as `"softmax"`."""
-    if operator not in _operators:
-        for package in pkgutil.iter_modules(rafters.__path__):
-            if package.ispkg and package.name != "bench":
-                importlib.import_module(f"rafters.{package.name}")
-    if operator not in _operators:
+    if operator not in _operators and operator not in all_operators():
         public = sorted(
             name for name in _operators if not name.endswith(("_backward", "_out", "_dtype"))
         )

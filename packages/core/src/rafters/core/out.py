@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rafters.core.checks import check_tensor
+from rafters.core.checks import check_tensor, shapes_differ
 from rafters.core.layout import span
 from rafters.core.plan_cache import Tensors
 from rafters.core.symbolic import lift
@@ -14,7 +14,7 @@ from rafters.core.symbolic import lift
 
 def check_out(out: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
     check_tensor("out", out, (dtype,))
-    if tuple(out.shape) != tuple(shape) or out.device != device:
+    if shapes_differ(out.shape, shape) or out.device != device:
         raise ValueError(
             f"out must have shape {tuple(shape)} on {device}, "
             f"got {tuple(out.shape)} on {out.device}"

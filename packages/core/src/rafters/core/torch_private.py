@@ -1,6 +1,7 @@
 """Every use of PyTorch's private interfaces. The public twins cost microseconds or do not exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
@@ -60,6 +61,45 @@ def is_intercepted() -> bool:
     """Whether a transform, a mode or a tracer on this thread must see operator calls."""
     has_mode = _C._len_torch_dispatch_stack() or _has_function_mode()
     return bool(has_mode or _C._is_tracing() or is_transformed())
+
+
+@contextmanager
+def jit_trace_paused() -> Iterator[None]:
+    """`torch.jit.trace` records nothing inside, and sizes are ints again."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
+
+
+def add_to_jit_trace(
+    name: str, tensors: Sequence[Any], options: Sequence[Any], results: Sequence[torch.Tensor]
+) -> None:
+    """Records a call of an operator. The tracer itself cannot record a `bool[]`, and would make a
+    constant of an option that was computed from sizes, which it passes around as a 0-d tensor."""
+    graph = _C._get_tracing_state().graph()
+
+    def value_of(x: Any) -> Any:
+        return _C._get_value_trace(x) if isinstance(x, torch.Tensor) else graph.insertConstant(x)
+
+    def option_of(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return graph.insert(
+                "aten::Float" if x.is_floating_point() else "aten::Int", [value_of(x)]
+            )
+        if not isinstance(x, tuple):
+            return value_of(x)
+        items = [option_of(item) for item in x]
+        node = graph.insertNode(graph.create("prim::ListConstruct", items, 1))
+        return node.output().setType(_C.ListType(items[0].type()))
+
+    inputs = [*map(value_of, tensors), *map(option_of, options)]
+    node = graph.insertNode(graph.create(name, inputs, len(results)))
+    for value, result in zip(node.outputs(), results, strict=True):
+        value.inferTypeFrom(result)
+        _C._set_value_trace(result, value)
 
 
 def float32_matmul_precision_getter(library: str) -> Callable[[], str]:

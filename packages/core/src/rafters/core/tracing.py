@@ -1,5 +1,6 @@
 """What checks and references must know when a tracer runs them, not a caller with data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from rafters.core.torch_private import is_transformed
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def guard_or_false(condition: Any) -> bool:

@@ -13,11 +13,13 @@ from rafters.core.checks import (
     checked_axis,
     checked_flag,
     checked_int,
+    is_outside,
 )
 from rafters.core.integers import ceil_div
 from rafters.core.layout import without
 from rafters.core.out import check_out
 from rafters.core.plan_cache import Options
+from rafters.core.tracing import guard_or_false, is_jit_tracing
 from rafters.selection.problem import INPUTS, INT32_LIMIT, PER_ROW, batch_shape, width_of
 
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -26,7 +28,7 @@ _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int6
 def check_topk(x: Tensor, k: Any, dim: Any, largest: Any, sorted: Any) -> Options:
     check_tensor("x", x, FLOAT_DTYPES + _INTEGER_DTYPES)
     k, dim = checked_int("k", k), checked_axis("dim", dim, x.ndim)
-    if not 0 <= k <= width_of(x, dim):
+    if is_outside(k, 0, width_of(x, dim)):
         raise ValueError(f"k={k} is out of range for axis {dim} of x; use 0 to {width_of(x, dim)}")
     return k, dim, checked_flag("largest", largest), checked_flag("sorted", sorted)
 
@@ -49,7 +51,7 @@ def check_indices(
     dim = checked_axis("dim", dim, scores.ndim)
     k, page_size = checked_count("k", k, 0), checked_count("page_size", page_size, 1)
     width, rows = width_of(scores, dim), batch_shape(scores, dim)
-    if width >= INT32_LIMIT:
+    if guard_or_false(width >= INT32_LIMIT):
         raise ValueError(
             f"scores has {width} columns, and int32 indices serve fewer than 2^31; use topk"
         )
@@ -59,7 +61,7 @@ def check_indices(
     if page_table is not None:
         check_page_table("page_table", page_table, scores, is_indexed=table_rows is not None)
         pages = ceil_div(width, page_size)
-        if ends is None and page_table.shape[-1] < pages:
+        if ends is None and guard_or_false(page_table.shape[-1] < pages):
             raise ValueError(
                 f"page_table has shape {tuple(page_table.shape)}, and its last axis must list "
                 f"{pages} pages of page_size={page_size} to cover {width} columns; or pass ends"
@@ -94,16 +96,30 @@ def check_per_row(name: str, x: Tensor, rows: Sequence[int], scores: Tensor) -> 
     check_device(name, x, "the scores", scores)
 
 
+def as_count(name: str, value: Any) -> Any:
+    """Reads a 0-d tensor, as `torch.topk` does. Any other value is left to the checks."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim or value.dtype not in _INTEGER_DTYPES:
+        raise TypeError(
+            f"{name} must be an int or a 0-d integer tensor, got a {value.dtype} tensor of shape "
+            f"{tuple(value.shape)}"
+        )
+    return value if is_jit_tracing() else value.item()
+
+
 def checked_count(name: str, value: Any, least: int) -> int:
     count = checked_int(name, value)
-    if not least <= count < INT32_LIMIT:
+    if is_outside(count, least, INT32_LIMIT - 1):
         raise ValueError(f"{name}={count} is out of range; use {least} to 2^31 - 1")
     return count
 
 
 def _check_broadcasts(name: str, shape: Sequence[int], rows: Sequence[int]) -> None:
     pairs = zip(reversed(shape), reversed(rows), strict=False)
-    if len(shape) > len(rows) or any(own != size and own != 1 for own, size in pairs):
+    if len(shape) > len(rows) or any(
+        guard_or_false(own != size) and guard_or_false(own != 1) for own, size in pairs
+    ):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, and must broadcast to {tuple(rows)}, "
             "the shape of the scores without their axis of columns"

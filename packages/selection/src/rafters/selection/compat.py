@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.backend import AUTO
-from rafters.core.checks import FLOAT_DTYPES, check_device, check_tensor
+from rafters.core.checks import FLOAT_DTYPES, check_device, check_tensor, shapes_differ
 from rafters.selection.checks import check_page_table, check_per_row, checked_count
 from rafters.selection.ops import select
 
@@ -50,7 +50,7 @@ class TopkSelectorOp:
         """From `[B, S, S_kv, G]` and two `[B, S]` to `[B, S, G, topk]` absolute columns."""
         shape = (self.batch, self.seq_len, self.seq_len_kv, self.kv_group)
         check_tensor("index_score", index_score, (self.in_dtype,))
-        if index_score.shape != shape:
+        if shapes_differ(index_score.shape, shape):
             raise ValueError(
                 f"index_score has shape {tuple(index_score.shape)}, and this operator was built "
                 f"for {shape}"
@@ -102,7 +102,7 @@ def fast_topk_transform_fused(
     check_page_table("page_table_size_1", table, score, is_indexed=True)
     check_tensor("cu_seqlens_q", cu_seqlens_q, (torch.int32, torch.int64))
     check_device("cu_seqlens_q", cu_seqlens_q, "the scores", score)
-    if score.ndim != 2 or cu_seqlens_q.shape != (table.shape[0] + 1,):
+    if score.ndim != 2 or shapes_differ(cu_seqlens_q.shape, (table.shape[0] + 1,)):
         raise ValueError(
             f"score has shape {tuple(score.shape)} and cu_seqlens_q {tuple(cu_seqlens_q.shape)}; "
             f"they need two axes, and {table.shape[0] + 1} entries: one more than there are tables"
@@ -137,8 +137,9 @@ def _check_windows(score: Tensor, lengths: Tensor, row_starts: Tensor | None) ->
 
 
 def _select_relative(tensors: tuple[Tensor | None, ...], topk: int, backend: str) -> Tensor:
-    k = checked_count("topk", topk, 0)
-    return select(tensors, k, -1, relative=True, lengths=True, backend=backend)
+    if not isinstance(topk, Tensor):
+        topk = checked_count("topk", topk, 0)
+    return select(tensors, topk, -1, relative=True, lengths=True, backend=backend)
 
 
 def _checked_dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> torch.dtype:

@@ -15,7 +15,7 @@ from rafters.selection import checks, dispatch, problem, reference
 
 def topk(
     x: Tensor,
-    k: int,
+    k: int | Tensor,
     dim: int = -1,
     largest: bool = True,
     sorted: bool = True,
@@ -29,7 +29,7 @@ def topk(
     Args:
         x: float32, float16 or bfloat16, with any strides. Integers run on the `"triton"` backend
             or on `"torch"`, and float64 on the latter.
-        k: from 0 to the length of `dim`.
+        k: from 0 to the length of `dim`. It may be a 0-d integer tensor, which is read on the host.
         dim: the axis of the rows.
         largest: if False, the smallest win, and NaN comes last.
         sorted: whether the best comes first. Otherwise the indices ascend.
@@ -40,12 +40,14 @@ def topk(
         The named tuple `(values, indices)`: contiguous, with k in place of `dim`. The indices are
         int64. Gradients flow through the values.
     """
+    if type(k) is not int:
+        k = checks.as_count("k", k)
     return torch.return_types.topk(TOPK.call((x,), (k, dim, largest, sorted), backend))
 
 
 def topk_indices(
     scores: Tensor,
-    k: int,
+    k: int | Tensor,
     *,
     dim: int = -1,
     starts: Tensor | None = None,
@@ -67,7 +69,7 @@ def topk_indices(
 
     Args:
         scores: as `topk`'s `x`, but floats, and with fewer than 2^31 columns.
-        k: any count. A window that is shorter gives its columns, then -1.
+        k: any count, as an int or a tensor. A window that is shorter gives its columns, then -1.
         dim: the axis of the rows.
         starts: each window's first column. int32 or int64, broadcast to the shape of `scores`
             without `dim`, and clamped to the row.
@@ -93,7 +95,7 @@ def topk_indices(
 
 def select(
     tensors: tuple[Tensor | None, ...],
-    k: int,
+    k: int | Tensor,
     dim: int,
     sort_indices: bool = False,
     page_size: int = 1,
@@ -107,6 +109,8 @@ def select(
     results. If `lengths`, the ends count from each window's start."""
     if sort_indices is False and torch.are_deterministic_algorithms_enabled():
         sort_indices = True
+    if type(k) is not int:
+        k = checks.as_count("k", k)
     options: tuple[Any, ...] = (k, dim, sort_indices, page_size, relative)
     if tensors[4] is None and tensors[5] is None and relative is lengths:
         tensors, operator, with_out = tensors[:4], TOPK_INDICES, TOPK_INDICES_OUT

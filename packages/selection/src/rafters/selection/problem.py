@@ -13,6 +13,7 @@ from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec, merge_batch_axes, without
 from rafters.core.symbolic import lift
+from rafters.core.tracing import guard_or_false
 
 INT32_LIMIT = 2**31
 INPUTS = ("scores", "starts", "ends", "page_table", "table_rows", "offsets")
@@ -79,7 +80,9 @@ def batch_shape(x: Tensor, dim: int) -> tuple[int, ...]:
 
 
 def topk_shape(x: Tensor, k: int, dim: int) -> tuple[int, ...]:
-    return () if x.ndim == 0 and k == 1 else (*x.shape[:dim], k, *x.shape[dim + 1 :])
+    if x.ndim == 0 and not guard_or_false(k != 1):
+        return ()
+    return (*x.shape[:dim], k, *x.shape[dim + 1 :])
 
 
 def describe_topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> Problem:

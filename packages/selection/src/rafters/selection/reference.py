@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rafters.core.layout import without
-from rafters.core.tracing import guard_or_false, is_readable_on_cpu
-from rafters.selection import cpu
+from rafters.core.tracing import guard_or_false, is_readable_on_cpu, is_traced
+from rafters.selection import ties
 from rafters.selection.problem import INPUTS
 
 
@@ -21,8 +21,9 @@ def _ranking(x: Tensor, largest: bool) -> Tensor:
 def _winners(x: Tensor, k: int, largest: bool, by_score: bool = False) -> Tensor:
     """The columns of each row's k best: ascending, or best first."""
     x = x.detach()
-    if is_readable_on_cpu(x) and 0 < 2 * k <= x.shape[-1]:  # the same, many times faster
-        columns = cpu.winners(x.reshape(-1, x.shape[-1]), k, largest).view(*x.shape[:-1], k)
+    is_faster = is_readable_on_cpu(x) and 2 * k <= x.shape[-1]
+    if (is_faster or is_traced(x)) and not guard_or_false(x.shape[-1] == 0):
+        columns = ties.winners(x, k, largest)
     else:
         columns = _ranking(x, largest).narrow(-1, 0, k)
     return columns if by_score else columns.sort().values
@@ -35,6 +36,20 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tens
     indices = _winners(x.movedim(dim, -1), k, largest, sorted).movedim(-1, dim)
     indices = indices.clone(memory_format=torch.contiguous_format)
     return x.gather(dim, indices), indices
+
+
+def _windows(scores: Tensor, begin: Tensor | None, length: Tensor) -> Tensor:
+    """Each moved to column 0. The -inf that follows a window then loses every tie with it."""
+    width, is_readable = scores.shape[-1], is_readable_on_cpu(scores) and length.numel() > 0
+    longest = max(int(length.max()), 0) if is_readable else width
+    columns = torch.arange(longest, device=scores.device)
+    if begin is None:
+        scores = scores[..., :longest]
+    else:
+        moved = (columns + begin).clamp(max=width - 1)
+        scores = scores.gather(-1, moved.expand(*scores.shape[:-1], longest))
+    is_even = is_readable and int(length.min()) == longest
+    return scores if is_even else scores.where(columns < length, -inf)
 
 
 def topk_indices(
@@ -54,11 +69,11 @@ def topk_indices(
     """Its columns always ascend."""
     scores = torch.atleast_1d(scores).movedim(dim, -1)
     *rows, width = scores.shape
-    columns = torch.arange(width, device=scores.device)
 
     def clamped(bound: Tensor | None, otherwise: int) -> Tensor:
-        own = columns.new_full((1,), otherwise) if bound is None else bound[..., None].long()
-        return own.clamp(0, width)
+        if bound is None:
+            return scores.new_full((1,), otherwise, dtype=torch.int64)
+        return bound[..., None].long().clamp(0, width)
 
     begin = clamped(starts, 0)
     origin = begin if relative else 0
@@ -69,12 +84,11 @@ def topk_indices(
         if table_rows is not None:
             end = end.where(((table_rows >= 0) & (table_rows < page_table.shape[0]))[..., None], 0)
 
-    # With each window moved to column 0, the -inf that follows it loses every tie.
-    if starts is not None:
-        scores = scores.gather(-1, (columns + begin).clamp(max=width - 1).expand(scores.shape))
     if starts is not None or ends is not None or page_table is not None:
-        scores = scores.where(columns < end - begin, -inf)
-    best = _winners(scores, torch.sym_min(k, width), largest=True) + begin
+        scores = _windows(scores, None if starts is None else begin, end - begin)
+    if is_traced(scores):  # in ONNX, k cannot follow the width
+        scores = torch.nn.functional.pad(scores, (0, k), value=-inf)
+    best = _winners(scores, k if is_traced(scores) else min(k, scores.shape[-1]), True) + begin
     spare = best >= end
     best = (best - origin).masked_fill(spare, 0)
     if page_table is not None and not guard_or_false(page_table.numel() == 0):

@@ -7,7 +7,13 @@ import torch
 
 from rafters.core.axes import Axes, all_but
 from rafters.core.backend import AUTO, family_of
-from rafters.core.checks import check_dtype, check_tensor, checked_axis, checked_finite
+from rafters.core.checks import (
+    check_dtype,
+    check_tensor,
+    checked_axis,
+    checked_finite,
+    shapes_differ,
+)
 from rafters.core.operator import Operator
 from rafters.core.plan_cache import Options
 from rafters.core.torch_private import is_any_autocast_enabled
@@ -71,7 +77,7 @@ def _check_forward(x: torch.Tensor, *options: Any) -> Options:
 def _check_backward(grad: torch.Tensor, y: torch.Tensor, *options: Any) -> Options:
     check_tensor("grad", grad)
     check_tensor("y", y)
-    if grad.shape != y.shape or grad.dtype != y.dtype or grad.device != y.device:
+    if shapes_differ(grad.shape, y.shape) or grad.dtype != y.dtype or grad.device != y.device:
         raise ValueError(
             f"grad ({tuple(grad.shape)}, {grad.dtype}, {grad.device}) must match "
             f"y ({tuple(y.shape)}, {y.dtype}, {y.device})"

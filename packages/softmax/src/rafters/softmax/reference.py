@@ -2,6 +2,8 @@
 
 import torch
 
+from rafters.core.tracing import guard_or_false
+
 
 def needs_fp64(scale: float) -> bool:
     """Whether multiplying by `scale` needs float64's range."""
@@ -14,7 +16,7 @@ def forward(
     logits = x.to(_working_dtype(scale, x.dtype, dtype))
     if scale == 0:
         logits = logits * 0
-    elif scale != 1 and x.numel() > 0:
+    elif scale != 1 and not guard_or_false(x.numel() == 0):
         # Subtract the maximum before scaling, and in halves, so that nothing overflows.
         half = logits * (0.5 if scale > 0 else -0.5)
         logits = (half - half.detach().amax(dim, keepdim=True)) * abs(scale) * 2

@@ -15,6 +15,7 @@ from rafters.attention.checks import (
 from rafters.attention.unfused.reference import scores_shape
 from rafters.core.checks import check_tensor
 from rafters.core.plan_cache import Options
+from rafters.core.tracing import guard_or_false
 
 _SLOTS = "[batch, heads, *grid, the window's keys + the additional ones]"
 
@@ -53,7 +54,7 @@ def _checked_window(
     rank: int, call: str, name: str, x: Any, size: Any, dilation: Any, causal: Any
 ) -> Options:
     check_heads_first(name, x, rank, call)
-    if x.shape[-1] < 1:
+    if guard_or_false(x.shape[-1] < 1):
         raise ValueError(f"{name} has a head dim of 0; use at least 1")
     size, _, dilation, causal = checked_window(rank, size, 1, dilation, causal)
     check_fit(x.shape[2:-1], size, dilation)

@@ -17,6 +17,7 @@ from rafters.attention.tiles import (
     arithmetic,
     as_rows,
     batched_like_all,
+    join_runs,
     on_all_axes,
     row_major,
 )
@@ -66,8 +67,7 @@ def qk(q: Tensor, k: Tensor, rpb: Tensor | None, extra: Tensor | None, *window: 
 
 
 def av(attn: Tensor, v: Tensor, extra: Tensor | None, *window: PerAxis) -> Tensor:
-    tiling, near = _tiling(v, window), prod(window[0])
-    out = batched_like_all((v, attn, extra)).new_empty(v.shape, dtype=v.dtype)
+    tiling, near, outs = _tiling(v, window), prod(window[0]), []
     with without_autocast(v):
         for run in tiling.runs:
             rows = _rows_of(run, v)
@@ -75,8 +75,8 @@ def av(attn: Tensor, v: Tensor, extra: Tensor | None, *window: PerAxis) -> Tenso
             sums = tiling.to_grid([_matrix(c, weights) @ c.keys(values) for c in tiling.chunks()])
             if extra is not None:
                 sums = sums + (weights[..., near:] @ rows(extra)).view(sums.shape)
-            out[run] = sums.to(out.dtype)
-    return out
+            outs.append(sums.to(v.dtype))
+    return join_runs(outs)
 
 
 def qk_backward(
@@ -110,8 +110,7 @@ def _scores(
     window: Sequence[PerAxis], spare: float,
 ) -> Tensor:  # fmt: skip
     """For each slot, the product of its query's row of `x` and its key."""
-    tiling, shape = _tiling(keys, window), scores_shape(keys, extra, window[0])
-    out = batched_like_all((x, keys, rpb, extra)).new_empty(shape, dtype=keys.dtype)
+    tiling, outs = _tiling(keys, window), []
     with without_autocast(keys):
         for run in tiling.runs:
             rows, parts = _rows_of(run, keys), []
@@ -127,8 +126,8 @@ def _scores(
             if extra is not None:
                 far = (q @ rows(extra).mT).view(*scores.shape[:-1], extra.shape[2])
                 scores = torch.cat([scores, far], -1)
-            out[run] = scores.to(out.dtype)
-    return out
+            outs.append(scores.to(keys.dtype))
+    return join_runs(outs)
 
 
 def _spread(

@@ -1,6 +1,7 @@
 """The operators `torch.ops.rafters.na{1,2,3}d_{qk,av}`, their backwards, and what joins them."""
 
 from functools import partial
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,10 @@ _WINDOW = "SymInt[] kernel_size, SymInt[] dilation, bool[] is_causal"
 
 def _empty_like_each(*tensors: Tensor | None) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in tensors if x is not None]
+
+
+def _flops(keys: Tensor, extra: Tensor | None, size: Any, products: int = 1) -> int:
+    return 2 * products * prod(reference.scores_shape(keys, extra, size)) * keys.shape[-1]
 
 
 def _axes(rank: int, *_: Any, has_bias: bool) -> Axes:
@@ -65,6 +70,7 @@ def _register_qk(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_QK}, Tensor grad, {_WINDOW}, bool needs_drpb, str backend) -> Tensor[]",
         problem.QK_BACKWARD_INPUTS,
         checks.check_qk_backward,
+        flops=lambda q, k, rpb, extra, grad, size, *_: _flops(k, extra, size, products=2),
         fake=lambda q, k, rpb, extra, *rest: _empty_like_each(
             q, k, extra, rpb if rest[-1] else None
         ),
@@ -75,6 +81,7 @@ def _register_qk(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_QK}, {_WINDOW}, str backend) -> Tensor",
         problem.QK_INPUTS,
         checks.check_qk,
+        flops=lambda q, k, rpb, extra, size, *_: _flops(k, extra, size),
         fake=lambda q, k, rpb, extra, size, *_: q.new_empty(reference.scores_shape(k, extra, size)),
         axes=partial(_axes, rank, has_bias=True),
         setup_context=_save,
@@ -90,6 +97,7 @@ def _register_av(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_AV}, Tensor grad, {_WINDOW}, str backend) -> Tensor[]",
         problem.AV_BACKWARD_INPUTS,
         checks.check_av_backward,
+        flops=lambda attn, v, extra, grad, size, *_: _flops(v, extra, size, products=2),
         fake=lambda *arguments: _empty_like_each(*arguments[:3]),
     )
     forward = _operator(
@@ -98,6 +106,7 @@ def _register_av(rank: int) -> tuple[Operator[Any], Operator[Any]]:
         f"({_AV}, {_WINDOW}, str backend) -> Tensor",
         problem.AV_INPUTS,
         checks.check_av,
+        flops=lambda attn, v, extra, size, *_: _flops(v, extra, size),
         fake=lambda attn, v, *_: v.new_empty(v.shape),
         axes=partial(_axes, rank, has_bias=False),
         setup_context=_save,

@@ -11,9 +11,11 @@ from rafters.core.checks import (
     checked_finite,
     checked_flag,
     checked_int,
+    shapes_differ,
 )
 from rafters.core.out import check_out
 from rafters.core.plan_cache import Options
+from rafters.core.tracing import guard_or_false
 from rafters.linalg.hadamard.matrices import SIGNED_DTYPES, check_square
 from rafters.linalg.hadamard.transform import CODE_LIMITS
 
@@ -37,7 +39,7 @@ def check_rotate(
         block_size = _checked_divisor("block_size", block_size, x)
     if signs is not None:
         check_tensor("signs", signs, SIGNED_DTYPES)
-        if signs.ndim != 1 or signs.shape[0] != x.shape[-1]:
+        if shapes_differ(signs.shape, x.shape[-1:]):
             raise ValueError(
                 f"signs has shape {tuple(signs.shape)}, and must have ({x.shape[-1]},): "
                 "one for each column of x, in all its blocks"
@@ -80,7 +82,7 @@ def _check_rows(x: Tensor) -> None:
 
 def _checked_divisor(name: str, value: Any, x: Tensor) -> int:
     divisor = checked_int(name, value)
-    if divisor < 1 or x.shape[-1] % divisor != 0:
+    if guard_or_false(divisor < 1) or guard_or_false(x.shape[-1] % divisor != 0):
         raise ValueError(
             f"{name}={divisor} does not divide the width of x; "
             f"use a positive divisor of {x.shape[-1]}"

@@ -11,6 +11,7 @@ import torch
 from rafters.core.checks import FLOAT_DTYPES, check_dtype, check_tensor, checked_int
 from rafters.core.integers import is_power_of_two, largest_power_of_two_in
 from rafters.core.table import Table
+from rafters.core.tracing import guard_or_false
 from rafters.linalg.hadamard import arrays
 from rafters.linalg.hadamard.arrays import Matrix
 from rafters.linalg.hadamard.field import fill_jacobsthal, prime_power
@@ -59,7 +60,11 @@ def check_hadamard(base: torch.Tensor) -> None:
 
 def check_square(base: torch.Tensor) -> None:
     check_tensor("base", base, SIGNED_DTYPES)
-    if base.ndim != 2 or base.shape[0] != base.shape[1] or base.shape[0] == 0:
+    if (
+        base.ndim != 2
+        or guard_or_false(base.shape[0] != base.shape[1])
+        or guard_or_false(base.shape[0] == 0)
+    ):
         raise ValueError(f"base has shape {tuple(base.shape)}, and must be a square matrix")
 
 

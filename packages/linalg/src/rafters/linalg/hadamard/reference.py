@@ -9,11 +9,12 @@ from torch.nn.functional import pad
 from rafters.core.autocast import without_autocast
 from rafters.core.precision import torch_rounds_float32
 from rafters.core.torch_private import constant_when_traced
-from rafters.core.tracing import guard_or_false, is_readable_on_cpu
+from rafters.core.tracing import guard_or_false, is_readable_on_cpu, is_traced
 from rafters.linalg.hadamard.matrices import default_base
 from rafters.linalg.hadamard.transform import LEAST_AMAX, Call, Quantizer, Transform
 
 _FACTOR_BITS = 4
+_WORD_BITS = 52  # exact too where a runtime takes integer powers in float64
 
 
 def results(call: Call) -> Any:
@@ -42,7 +43,7 @@ def apply(x: Tensor, signs: Tensor | None, base: Tensor | None, transform: Trans
     padded = y.shape
     y = y.reshape(-1, transform.order or 1, 2**transform.bits)
     if transform.order:
-        base = _default_base(transform.order, x.device) if base is None else base
+        base = _default_base(transform.order, x) if base is None else base
         y = _product(base.T if transform.inverse else base, y)
     y = _sylvester(y, transform.bits).reshape(padded)[..., : x.shape[-1]] * after
 
@@ -82,8 +83,8 @@ def quantize(y: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
     # On a GPU, PyTorch would multiply by the reciprocal of a plain number.
     scales = amaxes.clamp(min=LEAST_AMAX) / torch.full_like(amaxes, quantizer.limit)
     if quantizer.pow2_scale:
-        fractions = scales.frexp().mantissa
-        scales = torch.where(fractions == 0.5, scales, scales / fractions)
+        nearest = scales.log2().round().exp2()
+        scales = torch.where(nearest < scales, 2 * nearest, nearest)
     scales = torch.where(amaxes.isfinite(), scales, torch.nan)
 
     codes = (groups / scales[..., None]).clamp(-quantizer.limit, quantizer.limit)
@@ -92,16 +93,21 @@ def quantize(y: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
     return codes.flatten(-2).to(quantizer.dtype), scales
 
 
-def _default_base(order: int, device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling():  # a `torch.func` transform brings the tracer in here
-        return torch.tensor(_entries(order), device=device).view(order, order)
-    return default_base(order).on(device)
+def _default_base(order: int, like: Tensor) -> Tensor:
+    if not is_traced(like):
+        return default_base(order).on(like.device)
+    # A decomposition may hold numbers, but no constant tensor. So the signs come as bits.
+    words = torch.cat([like.new_full((1,), word, dtype=torch.int64) for word in _words(order)])
+    bits = words[:, None] // 2 ** torch.arange(_WORD_BITS, device=like.device) % 2
+    return 1 - 2 * bits.flatten()[: order * order].view(order, order)
 
 
 @constant_when_traced
-def _entries(order: int) -> tuple[float, ...]:
+def _words(order: int) -> tuple[int, ...]:
     base = default_base(order)
-    return tuple(memoryview(base.entries).cast("f" if base.dtype.is_floating_point else "b"))
+    entries = memoryview(base.entries).cast("f" if base.dtype.is_floating_point else "b")
+    runs = (entries[i : i + _WORD_BITS] for i in range(0, len(entries), _WORD_BITS))
+    return tuple(sum((x < 0) << bit for bit, x in enumerate(run)) for run in runs)
 
 
 def _product(matrix: Tensor, columns: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from rafters.core.checks import check_device, check_dtype, check_tensor
 from rafters.core.out import check_out
 from rafters.core.plan_cache import Options
+from rafters.core.tracing import guard_or_false
 
 PRECISIONS = ("fp32", "tf32")
 
@@ -51,7 +52,7 @@ def check_linear(
     check_device("weight", weight, "x", x)
     if x.ndim == 0:
         raise ValueError("x has shape (), and needs an axis; pass x[None]")
-    if weight.ndim not in (1, 2) or weight.shape[-1] != x.shape[-1]:
+    if weight.ndim not in (1, 2) or guard_or_false(weight.shape[-1] != x.shape[-1]):
         raise ValueError(
             f"x has shape {tuple(x.shape)} and weight has {tuple(weight.shape)}: "
             f"weight must have (N, {x.shape[-1]}) or ({x.shape[-1]},)"
@@ -65,7 +66,7 @@ def check_linear(
         )
         check_device("bias", bias, "x", x)
         n = weight.shape[0] if weight.ndim == 2 else 1
-        if bias.ndim > 1 or (bias.numel() != n and bias.numel() != 1):
+        if bias.ndim > 1 or all(guard_or_false(bias.numel() != count) for count in (n, 1)):
             raise ValueError(f"bias has shape {tuple(bias.shape)}, and must have ({n},) or ()")
     return precision, out_dtype
 
@@ -87,16 +88,21 @@ def matmul_shape(a: Sequence[int], b: Sequence[int]) -> list[int]:
         if len(shape) == 0:
             raise ValueError(f"{name} has shape (), and needs an axis; pass {name}[None]")
     inner = -2 if len(b) > 1 else -1
-    if a[-1] != b[inner]:
+    if guard_or_false(a[-1] != b[inner]):
         raise ValueError(
             f"{_shapes(a, b)}: axis {inner} of b must have the {a[-1]} elements of a's last"
         )
     batch = []
     for axis in range(-max(len(a), len(b)), -2):
         of_a, of_b = (shape[axis] if len(shape) >= -axis else 1 for shape in (a, b))
-        if of_a != 1 and of_b != 1 and of_a != of_b:
-            raise ValueError(f"{_shapes(a, b)}: along axis {axis} they must agree, or one have 1")
-        batch.append(of_b if of_a == 1 else of_a)
+        a_broadcasts = guard_or_false(of_a == 1)
+        if not (a_broadcasts or guard_or_false(of_b == 1)):
+            if guard_or_false(of_a != of_b):
+                raise ValueError(
+                    f"{_shapes(a, b)}: along axis {axis} they must agree, or one have 1"
+                )
+            torch._check(of_a == of_b)  # as in PyTorch, a size that depends on data is no 1
+        batch.append(of_b if a_broadcasts else of_a)
     return [*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ())]
 
 

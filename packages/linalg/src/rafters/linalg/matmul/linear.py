@@ -1,5 +1,6 @@
 """`linear`, its registration with PyTorch, and its derivative."""
 
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from rafters.core.axes import Axes, batch_labels
 from rafters.core.backend import AUTO, KERNEL_DTYPES, family_of
 from rafters.core.operator import Operator, is_distributed, is_eager, observers
 from rafters.core.torch_private import is_any_autocast_enabled
+from rafters.core.tracing import guard_or_false
 from rafters.linalg.matmul import checks, costs, dispatch, reference
 from rafters.linalg.matmul.ops import MATMUL, tf32_switch
 from rafters.linalg.matmul.problem import describe_linear
@@ -74,7 +76,11 @@ def _axes(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Axes:
 
 
 def _is_column_major(x: Tensor) -> bool:
-    return x.ndim == 2 and x.stride(0) == 1 and x.stride(1) == x.shape[0]
+    return (
+        x.ndim == 2
+        and guard_or_false(x.stride(0) == 1)
+        and guard_or_false(x.stride(1) == x.shape[0])
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -121,6 +127,7 @@ LINEAR = Operator(
         (*x.shape[:-1], *weight.shape[:-1]), dtype=dtype
     ),
     reference=reference.linear,
+    flops=lambda x, weight, *_: 2 * x.numel() * prod(weight.shape[:-1]),
     axes=_axes,
     setup_context=_save,
     backward=_backward,

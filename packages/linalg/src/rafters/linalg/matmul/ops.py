@@ -1,6 +1,7 @@
 """The public function, its registration with PyTorch, and its derivative."""
 
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from rafters.core.backend import AUTO, KERNEL_DTYPES, family_of
 from rafters.core.operator import Operator, is_eager, observers
 from rafters.core.out import check_no_gradient
 from rafters.core.torch_private import float32_matmul_precision_getter, is_any_autocast_enabled
+from rafters.core.tracing import guard_or_false
 from rafters.linalg.matmul import checks, costs, dispatch, reference
 from rafters.linalg.matmul.problem import describe
 
@@ -82,6 +84,10 @@ def _axes(a: Tensor, b: Tensor, *rest: Any) -> Axes:
     return Axes([of_a, of_b, *[result for x in rest if isinstance(x, Tensor)]], [result])
 
 
+def _flops(a: Tensor, b: Tensor, *_: Any) -> int:
+    return 2 * prod(checks.matmul_shape(a.shape, b.shape)) * a.shape[-1]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, precision, *_, backend = inputs
     ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
@@ -100,10 +106,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.unsqueeze(-2)
 
     def gradient(left: Tensor, right: Tensor, shape: Any) -> Tensor:
-        if grad.shape[:-2] != shape[:-2]:
+        if not _is_surely(grad.shape[:-2], shape[:-2]):
             left, right = _with_batch_in_k(left, right, shape[:-2])
         product: Tensor = MATMUL.call((left, right), ctx.options, ctx.family)
-        return product if product.shape == shape else product.reshape(shape)
+        return product if _is_surely(product.shape, shape) else product.reshape(shape)
 
     da = db = None
     if ctx.needs_input_grad[0]:
@@ -111,6 +117,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[1]:
         db = gradient(a.unsqueeze(1) if a_is_vector else a.mT, grad, b_shape)
     return da, db, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+def _is_surely(shape: Any, other: Any) -> bool:
+    pairs = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(guard_or_false(a == b) for a, b in pairs)
 
 
 def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
@@ -121,7 +132,8 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
     rank = max(left.ndim, right.ndim) - 2
     sizes = [*[1] * (rank - len(batch)), *batch]
     full = [x if x.ndim == rank + 2 else x[(None,) * (rank + 2 - x.ndim)] for x in (left.mT, right)]
-    summed = [i for i in range(rank) if sizes[i] == 1 and any(x.shape[i] != 1 for x in full)]
+    ones = [i for i in range(rank) if guard_or_false(sizes[i] == 1)]
+    summed = [i for i in ones if not all(guard_or_false(x.shape[i] == 1) for x in full)]
     if not summed:
         return left, right
     last = list(range(rank - len(summed), rank))
@@ -130,7 +142,7 @@ def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, T
 
 
 tf32_switch = float32_matmul_precision_getter("cuda")
-_operator = partial(Operator, table=dispatch.TABLE, axes=_axes, setting=tf32_switch)
+_operator = partial(Operator, table=dispatch.TABLE, flops=_flops, axes=_axes, setting=tf32_switch)
 _product = partial(_operator, reference=reference.product, setup_context=_save, backward=_backward)
 
 MATMUL = _product(

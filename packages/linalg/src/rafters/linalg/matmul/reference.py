@@ -9,6 +9,7 @@ from torch import Tensor
 from rafters.core.autocast import device_type, without_autocast
 from rafters.core.precision import torch_rounds_float32
 from rafters.core.torch_private import is_transformed
+from rafters.core.tracing import is_traced
 
 
 def product(a: Tensor, b: Tensor, precision: str, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -65,7 +66,7 @@ def _working_dtype(
 
 def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
     """An expanded axis stays so, unless each of its entries needs its own derivative."""
-    if is_transformed() or (x.requires_grad and torch.is_grad_enabled()):
+    if is_traced(x) or is_transformed() or (x.requires_grad and torch.is_grad_enabled()):
         return x.to(dtype)
     distinct = tuple(slice(None if stride else 1) for stride in x.stride())
     return x[distinct].to(dtype).expand(x.shape)
