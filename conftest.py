@@ -27,6 +27,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+pytest_plugins = ["natten_checks"]
 
 
 def pytest_addoption(parser):

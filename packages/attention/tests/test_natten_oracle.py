@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention_checks import FUNCTIONS
-from harness import few_or_all
+from harness import few_or_all, run_python
 
 pytestmark = [
     pytest.mark.skipif(
@@ -37,6 +37,18 @@ def random_window(rng, rank):
         "dilation": tuple(dilation),
         "is_causal": tuple(rng.random() < 0.4 for _ in size),
     }
+
+
+def test_a_module_that_natten_pickled_loads(natten, tmp_path):
+    layer, x = natten.NeighborhoodAttention2D(16, 2, 3, stride=2), torch.randn(1, 6, 7, 16)
+    with torch.no_grad():
+        torch.save((layer, x, layer(x)), tmp_path / "saved.pt")
+    code = (
+        "import sys, torch, rafters.attention.compat as compat; compat.install_as_natten()\n"
+        "layer, x, expected = torch.load(sys.argv[1], weights_only=False)\n"
+        "torch.testing.assert_close(layer(x), expected); print(type(layer).__module__)"
+    )
+    assert run_python("-c", code, tmp_path / "saved.pt").startswith("rafters.")
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])

@@ -171,6 +171,48 @@ def report(
 
 
 @app.command()
+def natten(
+    api: Annotated[
+        str | None, typer.Argument(help="The release that the code is for: 0.14, 0.17 or 0.21.")
+    ] = None,
+    off: Annotated[bool, typer.Option("--off", help="Undo it.")] = False,
+    path: Annotated[
+        bool, typer.Option("--path", help="Change nothing, and print a folder for PYTHONPATH.")
+    ] = False,
+    hub_kernel: Annotated[
+        bool, typer.Option("--hub-kernel", help="Likewise, print an entry for LOCAL_KERNELS.")
+    ] = False,
+) -> None:
+    """Make `import natten` find rafters, in every process of this Python environment.
+
+    Without arguments, it tells whether that is so. An installed NATTEN is left as it is.
+    """
+    from rafters.attention.compat import install
+
+    if off + hub_kernel + bool(api) > 1 or (path and not api):
+        _fail("give an API, with or without --path; or --off; or --hub-kernel")
+    if hub_kernel:
+        return typer.echo(f"shi-labs/natten={install.SITE / 'hub_kernel'}")
+    file = install.path_file()
+    try:
+        if api and path:
+            return typer.echo(install.folder_of(api))
+        if api:
+            file.write_text(install.path_file_text(api))
+        elif off:
+            file.unlink(missing_ok=True)
+        text = file.read_text() if file.exists() else ""
+    except ValueError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"cannot use {file}: {error.strerror}. With --path, nothing need be written")
+    versions = {install.path_file_text(known): v for known, v in install.VERSIONS.items()}
+    if text in versions:
+        return typer.echo(f"natten is rafters, as NATTEN {versions[text]}, through {file}")
+    return typer.echo(f"{file} is another rafters'" if text else "natten is not redirected")
+
+
+@app.command()
 def kernel(
     code: Annotated[str, typer.Argument(help='Python, such as "softmax(randn(64, 4096))".')],
     gpu: Annotated[

@@ -1,41 +1,42 @@
-"""Makes `import natten` find this library, for Python's import system and its package metadata."""
+"""Makes `import natten` find this library.
+
+For each API, `site/` has a folder to put on `sys.path`: a package `natten` that calls
+`become_natten`, and its metadata. So whatever hands on the path hands on the choice.
+"""
 
 import importlib.abc
-import importlib.metadata
-import os
 import sys
+import sysconfig
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
-from rafters.attention.compat import heads_first, natten_0_17, natten_0_21, switches, tuning
-from rafters.attention.unfused import ops as unfused
+from rafters.attention.compat.surface import MODULES
 
+VERSIONS = {"0.14": "0.14.6", "0.17": "0.17.5", "0.21": "0.21.7"}
+SITE = Path(__file__).with_name("site")
 _NAME = "natten"
-_VERSIONS = {"0.17": "0.17.5", "0.21": "0.21.7"}
-_RANKS = (1, 2, 3)
-
-_Contents = dict[str, dict[str, Any]]
-"""By module, its names."""
 
 
 def install_as_natten(api: str = "0.21") -> None:
-    """From now on in this process, `natten` is this library, even if NATTEN is installed.
+    """From now on, `natten` is this library in this process and in the workers that
+    `multiprocessing` starts from it, even if NATTEN is installed.
 
-    Call it before importing any code that uses NATTEN. A later call replaces an earlier one.
+    Call it before importing any code that uses NATTEN. A later call replaces an earlier one. The
+    command `rafters natten` does the same for every process of an environment.
 
     Args:
-        api: whose signatures the fused functions and the modules have: `"0.21"` or `"0.17"`. After
-            `kernel_size`, the first takes `stride`, and the second `dilation`.
+        api: the release of NATTEN that the code was written for: `"0.21"`, `"0.17"`, or `"0.14"`,
+            which serves 0.15 too. They differ in what follows `kernel_size`, and in whether a
+            module has a bias by default.
     """
-    if not isinstance(api, str) or api not in _VERSIONS:
-        kind = ValueError if isinstance(api, str) else TypeError
-        raise kind(f"api={api!r} is unknown; use one of {', '.join(map(repr, _VERSIONS))}")
-    finders = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
-    sys.meta_path[:] = [_Finder(_VERSIONS[api], _contents(api)), *finders]
+    api = _checked(api)
+    sys.path[:] = [str(folder_of(api)), *(x for x in sys.path if Path(x).parent != SITE)]
+    _put_first(api)
     for name in [name for name in sys.modules if name.partition(".")[0] == _NAME]:
         del sys.modules[name]
     transformers = sys.modules.get("transformers.utils.import_utils")
@@ -46,62 +47,83 @@ def install_as_natten(api: str = "0.21") -> None:
         )
 
 
-def _contents(api: str) -> _Contents:
-    def pick(module: ModuleType, *patterns: str) -> dict[str, Any]:
-        names = {pattern.format(rank) for pattern in patterns for rank in _RANKS}
-        return {name: getattr(module, name) for name in sorted(names)}
-
-    home = natten_0_17 if api == "0.17" else natten_0_21
-    fused, layers = pick(home, "na{}d"), pick(home, "NeighborhoodAttention{}D")
-    functional = {
-        **fused,
-        **pick(unfused, "na{}d_qk", "na{}d_av"),
-        **pick(heads_first, "natten{}dqk", "natten{}dqkrpb", "natten{}dav"),
-    }
-    top = {**layers, **switches.NAMES}
-    if api == "0.17":
-        homes = [f"{stem}{rank}d" for stem in ("na", "natten") for rank in _RANKS]
-        rest = {"experimental": fused, **dict.fromkeys(homes, layers)}
-    else:
-        dense = pick(home, "attention", "merge_attentions")
-        functional |= dense
-        top |= {**fused, **dense, **tuning.CONFIG_GETTERS, "HAS_LIBNATTEN": True}
-        rest = {"modules": layers, "types": {"KernelSchedule": tuning.KernelSchedule}}
-    parts = {"functional": functional, "context": switches.NAMES, **rest}
-    return {_NAME: top, **{f"{_NAME}.{name}": names for name, names in parts.items()}}
+def become_natten(api: str) -> None:
+    """Fills the package `natten`, which is being imported from that API's folder."""
+    _put_first(api).exec_module(sys.modules[_NAME])
 
 
-class _Distribution(importlib.metadata.Distribution):
-    def __init__(self, version: str) -> None:
-        self._version = version
-
-    def read_text(self, filename: str) -> str | None:
-        text = f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: {self._version}\n"
-        return text if filename == "METADATA" else None
-
-    def locate_file(self, path: str | os.PathLike[str]) -> Any:
-        return Path(__file__).parent / path
+def folder_of(api: str) -> Path:
+    return SITE / f"api_{_checked(api).replace('.', '_')}"
 
 
-class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
-    def __init__(self, version: str, contents: _Contents) -> None:
-        self._version, self._contents = version, contents
+def path_file() -> Path:
+    """Python runs the lines of such a file at each start, if they begin with `import`."""
+    return Path(sysconfig.get_path("purelib"), "rafters-natten.pth")
+
+
+def path_file_text(api: str) -> str:
+    return f"import sys; sys.path.insert(0, {str(folder_of(api))!a})\n"
+
+
+def _checked(api: str) -> str:
+    if not isinstance(api, str) or api not in (*VERSIONS, "0.15"):
+        kind = ValueError if isinstance(api, str) else TypeError
+        raise kind(f"api={api!r} is unknown; use one of {', '.join(map(repr, VERSIONS))}")
+    return "0.14" if api == "0.15" else api
+
+
+def _put_first(api: str) -> "_Finder":
+    finder = _Finder(api)
+    sys.meta_path[:] = [finder, *(x for x in sys.meta_path if not isinstance(x, _Finder))]
+    return finder
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Every module is a package, so that `from natten.x import y` comes here for a missing y."""
+
+    def __init__(self, api: str) -> None:
+        self._api, self._modules = api, MODULES[api]
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in self._contents:
+        top, _, part = fullname.partition(".")
+        if top != _NAME:
             return None
-        return ModuleSpec(fullname, self, origin=__file__, is_package=fullname == _NAME)
+        if part in self._modules:
+            return ModuleSpec(fullname, self, origin=__file__, is_package=True)
+        # An import gets the reason. `importlib.util.find_spec` only asks, and must get None.
+        if sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise ModuleNotFoundError(self._refusal(fullname))
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
-        names = self._contents[module.__name__]
-        vars(module).update(names, __all__=list(names), __file__=__file__)
-        if module.__name__ == _NAME:
-            vars(module)["__version__"] = self._version
-            for part in self._contents:
-                importlib.import_module(part)
+        part = module.__name__.partition(".")[2]
+        names = own() if callable(own := self._modules[part]) else own
+        missing = partial(self._missing, module.__name__)
+        vars(module).update(names, __all__=list(names), __file__=__file__, __getattr__=missing)
+        if part in ("", "version"):
+            vars(module)["__version__"] = VERSIONS[self._api]
+        if part == "":
+            for other, contents in self._modules.items():
+                if other and not callable(contents):
+                    importlib.import_module(f"{_NAME}.{other}")
 
-    def find_distributions(self, context: Any = None) -> Iterable[_Distribution]:
-        name = getattr(context, "name", None) or _NAME
-        return [_Distribution(self._version)] if name.lower() == _NAME else []
+    def _missing(self, module: str, name: str) -> NoReturn:
+        raise AttributeError(self._refusal(f"{module}.{name}"))
+
+    def _refusal(self, path: str) -> str:
+        part = path.partition(".")[2]
+        if part in self._modules:
+            return f"{path} is a module that must be imported first"
+        home, _, name = part.rpartition(".")
+        others = [
+            f"api={api!r}"
+            for api, modules in MODULES.items()
+            if part in modules or (not callable(own := modules.get(home, {})) and name in own)
+        ]
+        hint = f"It is offered under {' and '.join(others)}. " if others else ""
+        return (
+            f"{path} is not offered by rafters, which stands in for NATTEN {VERSIONS[self._api]} "
+            f"here. {hint}See docs/migration.md in rafters"
+        )

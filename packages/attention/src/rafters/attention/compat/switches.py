@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from rafters.attention.compat.naming import published
+
 
 class MemoryUsagePreference(enum.Enum):
     Default = 0
@@ -86,6 +88,8 @@ NAMES: dict[str, Any] = {
     "use_fna": _use_fused_na,
     "use_flex_attention": _use_fused_na,
     "force_flex_attention": _use_fused_na,
+    "should_use_flex_attention": _getter(),
+    "should_force_flex_attention": _getter(),
     "is_fused_na_enabled": _getter("fused"),
     "is_fna_enabled": _getter("fused"),
     "use_deterministic_algorithms": _setter("deterministic"),
@@ -116,3 +120,4 @@ NAMES: dict[str, Any] = {
     "get_memory_usage_preference": _preference,
     **{f"is_memory_usage_{c.name.lower()}": _prefers(c) for c in MemoryUsagePreference},
 }
+published(__name__, NAMES)

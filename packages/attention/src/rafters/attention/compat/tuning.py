@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from rafters.attention.compat.naming import published
 from rafters.core.backend import AUTO
 
-_SHARED = (
+OF_DENSE = (
+    "backend",
+    *(f"{tile}_tile_size" for tile in ("q", "kv", "backward_q", "backward_kv")),
     "backward_kv_splits",
     "backward_use_pt_reduction",
     "run_persistent_kernel",
     "kernel_schedule",
     "torch_compile",
 )
-_TILES = ("q_tile", "kv_tile", "backward_q_tile", "backward_kv_tile")
-OF_WINDOWS = (*(f"{tile}_shape" for tile in _TILES), *_SHARED)
-OF_DENSE = (*(f"{tile}_size" for tile in _TILES), *_SHARED)
 
 _LIBRARIES = ("cutlass", "hopper", "blackwell", "flex")
 _BACKENDS = [f"{library}-{kind}" for library in _LIBRARIES for kind in ("fna", "fmha")]
@@ -42,12 +42,24 @@ def check_only_tunes(where: str, given: Mapping[str, Any] | None, tuning: Collec
             )
 
 
+def autotune_fna(
+    na_dim: int, input_tensor: Tensor, kernel_size: Any, dilation: Any, is_causal: Any
+) -> tuple[Any, Any]:
+    """Tiles for the forward and the backward of 0.17."""
+    tile = _tile(na_dim)
+    return (tile, tile), (tile, tile, (1,) * na_dim, False)
+
+
+def _tile(rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - 1) + (64,)
+
+
 def _one_config(is_dense: bool, has_schedule: bool) -> Callable[..., list[Any]]:
     def configs(
         query: Tensor, key: Tensor, value: Tensor, torch_compile: bool = False
     ) -> list[Any]:
         """Tiles have no effect, so a search over them has one step."""
-        tile = 64 if is_dense else (1,) * (query.ndim - 4) + (64,)
+        tile = 64 if is_dense else _tile(query.ndim - 3)
         return [((tile, tile), KernelSchedule.NonPersistent) if has_schedule else (tile, tile)]
 
     return configs
@@ -61,3 +73,4 @@ CONFIG_GETTERS = {
     for kind in ("fna", "fmha")
     for way in ("", "bwd_")
 }
+published(__name__, CONFIG_GETTERS)

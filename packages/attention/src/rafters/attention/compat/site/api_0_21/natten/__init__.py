@@ -1,0 +1,5 @@
+"""rafters, under the name and the API of NATTEN 0.21."""
+
+from rafters.attention.compat.install import become_natten
+
+become_natten("0.21")
