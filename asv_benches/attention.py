@@ -78,6 +78,11 @@ class Cpu(Tracked, suite="attention", series="cpu"):
         return self.measure()
 
 
+class CpuDilation(Tracked, suite="attention", series="cpu_dilation"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Host(Tracked, suite="attention", series="host"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -43,6 +43,11 @@ class Cpu(Tracked, suite="hadamard", series="cpu"):
         return self.measure()
 
 
+class CpuRows(Tracked, suite="hadamard", series="cpu_rows"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Host(Tracked, suite="hadamard", series="host"):
     def setup_cache(self) -> Cases:
         return self.measure()

@@ -133,6 +133,10 @@ _ON_CPU = tuple(
     _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
     for side in (14, 28)
 )
+_DILATED_ON_CPU = tuple(
+    _Layer(f"1d-d{d}-float32", (4, 12_000, 2, 12), 5, dilation=d, dtype="float32", x=d)
+    for d in (1, 32, 1024)
+)
 
 
 def _both_ways(
@@ -180,6 +184,15 @@ SERIES = (
         (OURS, *CEILINGS),
         tuple(layer.workload(False) for layer in _ON_CPU),
         x_label="side",
+        device="cpu",
+    ),
+    Series(
+        "attention",
+        "cpu_dilation",
+        "Dilated attention on the CPU, through the torch backend",
+        (OURS, *CEILINGS),
+        tuple(layer.workload(False) for layer in _DILATED_ON_CPU),
+        x_label="dilation",
         device="cpu",
     ),
 )

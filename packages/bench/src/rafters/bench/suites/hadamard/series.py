@@ -167,4 +167,12 @@ SERIES = (
         x_label="width",
         device="cpu",
     ),
+    Series(
+        "hadamard",
+        "cpu_rows",
+        "hadamard_transform of many rows on the CPU, through the torch backend",
+        (OURS, "dense", *CEILINGS),
+        (_workload(128, 4096, dtype=_F32),),
+        device="cpu",
+    ),
 )

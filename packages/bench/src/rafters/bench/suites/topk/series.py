@@ -188,7 +188,12 @@ SERIES = (
         "cpu",
         "Top-k on the CPU, through the torch backend",
         (OURS, "torch"),
-        (_workload(16, 4096, 64, causal=True, quick=True), _workload(128, 256, 8, "topk")),
+        (
+            _workload(16, 4096, 64, causal=True, quick=True),
+            _workload(128, 256, 8, "topk"),
+            _workload(64, 131_072, 50, "topk"),
+            _workload(64, 131_072, 2048, "indices"),
+        ),
         device="cpu",
     ),
 )
