@@ -112,6 +112,7 @@ def test_the_operators_example_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("RAFTERS_CACHE_DIR", str(tmp_path))
     names = run_example("docs/operators.md")
     assert [call.operator for call in names["calls"]] == ["softmax", "softmax_backward"]
+    assert "rafters." not in str(names["standard"].graph)
     assert [call.kernel for call in names["planned"]] == ["cuda.strip"] * 4
     assert len([*tmp_path.rglob("*.cubin")]) >= 3
 
