@@ -56,6 +56,24 @@ def test_the_torch_backends_scores_do_not_grow_with_the_grid():
     assert largest(200) == largest(300) < 300 * 300 * 49
 
 
+@pytest.mark.parametrize("dilation", [1, 1024])
+def test_the_torch_backend_takes_few_products_and_wastes_little_of_them(dilation):
+    class Products(TorchDispatchMode):
+        count = multiply_adds = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.bmm.default:
+                self.count += 1
+                self.multiply_adds += args[0].numel() * args[1].shape[-1]
+            return func(*args, **(kwargs or {}))
+
+    x, window = torch.randn(4, 12_000, 2, 12), ((5,), (1,), (dilation,), (False,), None)
+    with Products() as products:
+        reference.forward(x, x, x, None, None, None, None, *window, False)
+    assert 2 <= products.count <= 10
+    assert products.multiply_adds <= 4 * (2 * x.numel() * 5)
+
+
 def test_the_torch_backend_saves_no_scores():
     x, saved = torch.randn(1, 20, 20, 1, 4, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), lambda _: x):

@@ -56,9 +56,8 @@ def _sylvester(y: Tensor, bits: int) -> Tensor:
     """Sylvester's matrix times each run of 2^bits elements, in any shape."""
     if is_readable_on_cpu(y) and not torch_rounds_float32("cpu"):
         result = _by_products(y, bits)
-        if (
-            result.sum().isfinite()
-        ):  # a product's partial sums can overflow where butterflies do not
+        # A product's partial sums can overflow where those of the butterflies do not.
+        if result.sum().isfinite():
             return result
     for bit in range(bits):
         low, high = y.reshape(-1, 2, 2**bit).unbind(1)
