@@ -26,3 +26,20 @@ def test_import_has_no_side_effects(tmp_path):
     output = run_python("-c", SCRIPT, RAFTERS_CACHE_DIR=tmp_path / "cache")
     assert output.splitlines() == ["True False", "[]"]
     assert not (tmp_path / "cache").exists()
+
+
+def test_eager_calls_do_not_import_the_tracers_algebra():
+    """It takes half a second, which `torch._check` would add to a first call."""
+    code = """
+import sys, torch
+from rafters.attention import na1d
+from rafters.linalg import hadamard_rotate, matmul
+from rafters.selection import topk, topk_indices
+from rafters.softmax import softmax
+
+x = torch.randn(3, 12, 12)
+matmul(x, x), softmax(x, scale=0.5), topk(x, 2), topk_indices(x, 2), hadamard_rotate(x)
+na1d(x[None], x[None], x[None], 3)
+print("sympy" in sys.modules)
+"""
+    assert run_python("-c", code) == "False\n"

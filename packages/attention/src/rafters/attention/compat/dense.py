@@ -35,7 +35,7 @@ def attention(
     options = (is_causal, scale or None, our_backend(backend), return_lse)
     ends = cumulative_seqlen_Q, cumulative_seqlen_KV
     if seqlens_Q is not None or seqlens_KV is not None:
-        ends = generate_varlen_parameters(query, key, value, seqlens_Q, seqlens_KV)[:2]
+        ends = _cumulative("seqlens_Q", seqlens_Q), _cumulative("seqlens_KV", seqlens_KV)
     if ends[0] is not None or ends[1] is not None:
         results = _packed(query, key, value, *ends, options)
     elif max_seqlen_Q or max_seqlen_KV:
@@ -47,14 +47,17 @@ def attention(
 
 def generate_varlen_parameters(
     query: Tensor, key: Tensor, value: Tensor,
-    seqlens_Q: Tensor | None = None, seqlens_KV: Tensor | None = None,
+    seqlens_Q: Any = None, seqlens_KV: Any = None,
 ) -> tuple[Any, Any, int, int]:  # fmt: skip
     """`cumulative_seqlen_Q` and `_KV`, then `max_seqlen_Q` and `_KV`."""
     if seqlens_Q is None and seqlens_KV is None:
         return None, None, 0, 0
-    both = [_checked_list("seqlens_Q", seqlens_Q), _checked_list("seqlens_KV", seqlens_KV)]
-    of_q, of_kv = (torch.nn.functional.pad(x.cumsum(0), (1, 0)).int() for x in both)
-    return of_q, of_kv, int(both[0].max()), int(both[1].max())
+    ends = _cumulative("seqlens_Q", seqlens_Q), _cumulative("seqlens_KV", seqlens_KV)
+    return *ends, int(seqlens_Q.max()), int(seqlens_KV.max())
+
+
+def _cumulative(name: str, lengths: Any) -> Tensor:
+    return torch.nn.functional.pad(_checked_list(name, lengths).cumsum(0), (1, 0)).int()
 
 
 def _checked_list(name: str, x: Any) -> Tensor:

@@ -15,8 +15,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from rafters.attention.compat.surface import MODULES
-
 VERSIONS = {"0.14": "0.14.6", "0.17": "0.17.5", "0.21": "0.21.7"}
 SITE = Path(__file__).with_name("site")
 _NAME = "natten"
@@ -82,7 +80,9 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Every module is a package, so that `from natten.x import y` comes here for a missing y."""
 
     def __init__(self, api: str) -> None:
-        self._api, self._modules = api, MODULES[api]
+        from rafters.attention.compat.surface import MODULES  # most programs never need it
+
+        self._api, self._modules, self._of_each_api = api, MODULES[api], MODULES
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -119,7 +119,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         home, _, name = part.rpartition(".")
         others = [
             f"api={api!r}"
-            for api, modules in MODULES.items()
+            for api, modules in self._of_each_api.items()
             if part in modules or (not callable(own := modules.get(home, {})) and name in own)
         ]
         hint = f"It is offered under {' and '.join(others)}. " if others else ""

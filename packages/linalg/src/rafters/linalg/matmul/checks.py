@@ -96,7 +96,7 @@ def matmul_shape(a: Sequence[int], b: Sequence[int]) -> list[int]:
     for axis in range(-max(len(a), len(b)), -2):
         of_a, of_b = (shape[axis] if len(shape) >= -axis else 1 for shape in (a, b))
         a_broadcasts = guard_or_false(of_a == 1)
-        if not (a_broadcasts or guard_or_false(of_b == 1)):
+        if not (a_broadcasts or guard_or_false(of_b == 1) or guard_or_false(of_a == of_b)):
             if guard_or_false(of_a != of_b):
                 raise ValueError(
                     f"{_shapes(a, b)}: along axis {axis} they must agree, or one have 1"

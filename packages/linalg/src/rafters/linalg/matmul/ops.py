@@ -13,7 +13,7 @@ from rafters.core.backend import AUTO, KERNEL_DTYPES, family_of
 from rafters.core.operator import Operator, is_eager, observers
 from rafters.core.out import check_no_gradient
 from rafters.core.torch_private import float32_matmul_precision_getter, is_any_autocast_enabled
-from rafters.core.tracing import guard_or_false
+from rafters.core.tracing import guard_or_false, is_traced
 from rafters.linalg.matmul import checks, costs, dispatch, reference
 from rafters.linalg.matmul.problem import describe
 
@@ -105,11 +105,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if a_is_vector:
         grad = grad.unsqueeze(-2)
 
+    traced = is_traced(grad)  # its sizes may then depend on data, so it takes no shortcut
+
     def gradient(left: Tensor, right: Tensor, shape: Any) -> Tensor:
-        if not _is_surely(grad.shape[:-2], shape[:-2]):
+        if traced or grad.shape[:-2] != shape[:-2]:
             left, right = _with_batch_in_k(left, right, shape[:-2])
         product: Tensor = MATMUL.call((left, right), ctx.options, ctx.family)
-        return product if _is_surely(product.shape, shape) else product.reshape(shape)
+        return product.reshape(shape) if traced or product.shape != shape else product
 
     da = db = None
     if ctx.needs_input_grad[0]:
@@ -117,11 +119,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[1]:
         db = gradient(a.unsqueeze(1) if a_is_vector else a.mT, grad, b_shape)
     return da, db, *[None] * (len(ctx.needs_input_grad) - 2)
-
-
-def _is_surely(shape: Any, other: Any) -> bool:
-    pairs = zip(shape, other, strict=False)
-    return len(shape) == len(other) and all(guard_or_false(a == b) for a, b in pairs)
 
 
 def _with_batch_in_k(left: Tensor, right: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
