@@ -19,6 +19,7 @@ from rafters.attention.tiles import (
     arithmetic,
     as_rows,
     batched_like_all,
+    from_table,
     join_runs,
 )
 from rafters.core.autocast import without_autocast
@@ -33,7 +34,7 @@ class _Images:
         q, k, v, rpb, mask, extra_k, extra_v = tensors
         self._run, self._dtype, self._heads = run, arithmetic(q), q.shape[-2]
         self.q, self.k, self.v = self.rows(q), self.rows(k), self.rows(v)
-        self.table = None if rpb is None else rpb.flatten(1).to(self._dtype)
+        self.table = None if rpb is None else rpb.to(self._dtype)
         self.extra = None if extra_k is None else (self.rows(extra_k), self.rows(extra_v))
         self.shown = None if mask is None else as_rows(mask[run][:, None, ..., None], torch.bool)
         if self.shown is not None:  # a hidden key has no effect, even if it holds NaN
@@ -56,8 +57,7 @@ class _Softmax:
         logits, seen = self.q @ self.k.mT * scale, chunk.seen()
         if images.table is not None:
             self.entries = chunk.entries()
-            bias = images.table.index_select(1, self.entries.flatten())
-            logits = logits + bias.view(logits.shape[1:])
+            logits = logits + from_table(images.table, self.entries)
         if images.shown is not None:
             seen = seen & chunk.keys(images.shown).mT
         logits = logits.where(seen, -inf)

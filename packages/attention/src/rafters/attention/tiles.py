@@ -7,7 +7,7 @@ of them is one batched product, whatever their groups. Only one chunk's scores e
 
 from collections.abc import Callable, Iterator, Sequence
 from math import gcd, prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class Span:
         self.window, self.halo = axis.window, axis.halo
         tiles, dilation = tiles[:, None, None], self.window.dilation
         self.group = tiles % dilation
-        self.last = (self.window.length - 1 - self.group) // dilation
+        self.last = cast(Tensor, self.window.group_length(self.group)) - 1
         rows = tiles // dilation * axis.side + torch.arange(axis.side, device=tiles.device)[:, None]
         self.query, self.is_repeat = rows.minimum(self.last), rows > self.last
         self.first, self.end = self.window.bounds(self.query, self.group)
@@ -171,6 +171,11 @@ def _add_at(sums: Tensor, index: Tensor, rows: Tensor) -> None:
         sums.transpose(0, 1).index_put_((index,), rows.transpose(0, 1), accumulate=True)
     else:
         sums.index_add_(1, index, rows)
+
+
+def from_table(rpb: Tensor, entries: Tensor) -> Tensor:
+    """Each head's bias, as [h, *entries.shape]."""
+    return rpb.flatten(1).index_select(1, entries.flatten()).view(rpb.shape[0], *entries.shape)
 
 
 def add_to_table(table: Tensor, entries: Tensor, dlogits: Tensor) -> None:

@@ -14,8 +14,7 @@ def published(module: str, names: Names) -> Names:
     for name, x in names.items():
         if isinstance(x, FunctionType | type) and "<locals>" in x.__qualname__:
             x.__module__, x.__name__, x.__qualname__ = module, name, name
-            if isinstance(x, type):
-                apply = vars(x)["apply"].__func__
+            if (apply := getattr(x, "apply", None)) and "<locals>" in apply.__qualname__:
                 apply.__module__, apply.__qualname__ = module, f"{name}.apply"
         setattr(sys.modules[module], name, x)
     return names

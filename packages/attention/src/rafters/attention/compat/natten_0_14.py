@@ -42,8 +42,8 @@ def _steps(rank: int) -> Names:
 
     return {
         **_under_both_names(rank, qk, qk_with_bias, qkrpb, av),
-        f"NATTEN{rank}DQKRPBFunction": with_apply(lambda *arguments: qkrpb(*arguments)),
-        f"NATTEN{rank}DAVFunction": with_apply(lambda *arguments: av(*arguments)),
+        f"NATTEN{rank}DQKRPBFunction": with_apply(qkrpb),
+        f"NATTEN{rank}DAVFunction": with_apply(av),
     }
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rafters.attention.checks import check_fit, check_like, checked_window, per_axis
+from rafters.attention.checks import check_fit, checked_window, per_axis
 from rafters.attention.compat.naming import RANKS, Names
+from rafters.attention.unfused.checks import count_additional
 
 _Axes = tuple[int, ...]
 _Flags = tuple[bool, ...]
@@ -90,27 +91,19 @@ def make_attn_tensor_from_input(input_tensor: Tensor, attention_dim: int) -> Ten
 
 def check_additional_keys(input_tensor: Tensor, additional_keys: Tensor | None) -> int:
     """How many there are."""
-    return _count("additional_keys", additional_keys, input_tensor)
+    return count_additional("additional_keys", additional_keys, input_tensor)
 
 
 def check_additional_values(
     attn_tensor: Tensor, additional_values: Tensor | None, value: Tensor, expected_attn_weights: int
 ) -> int:
     """How many there are."""
-    count = _count("additional_values", additional_values, value)
+    count = count_additional("additional_values", additional_values, value)
     if (slots := attn_tensor.shape[-1]) != expected_attn_weights + count:
         raise ValueError(
             f"attn_tensor has {slots} weights for each query, and there are "
             f"{expected_attn_weights} keys in a window and {count} additional_values"
         )
-    return count
-
-
-def _count(name: str, extra: Tensor | None, x: Tensor) -> int:
-    if extra is None:
-        return 0
-    count = extra.shape[2] if extra.ndim > 2 else 1
-    check_like(name, extra, (*x.shape[:2], count, x.shape[-1]), "[batch, heads, tokens, dim]", x)
     return count
 
 

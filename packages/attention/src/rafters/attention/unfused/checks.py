@@ -64,8 +64,18 @@ def _checked_window(
 def _check_additional(name: str, extra: Any, anchor: str, x: Tensor) -> None:
     if extra is not None:
         check_tensor(name, extra)
-        shape = (*x.shape[:2], extra.shape[2] if extra.ndim > 2 else 1, x.shape[-1])
-        _check_beside(name, extra, shape, "[batch, heads, tokens, dim]", anchor, x)
+        check_same_dtype(name, extra, x.dtype, anchor)
+        count_additional(name, extra, x, anchor)
+
+
+def count_additional(name: str, extra: Tensor | None, x: Tensor, anchor: str = "query") -> int:
+    """Raises unless their shape suits `x`."""
+    if extra is None:
+        return 0
+    count = extra.shape[2] if extra.ndim > 2 else 1
+    shape = (*x.shape[:2], count, x.shape[-1])
+    check_like(name, extra, shape, "[batch, heads, tokens, dim]", x, anchor)
+    return count
 
 
 def _check_beside(name: str, x: Any, shape: Any, meaning: str, anchor: str, first: Tensor) -> None:

@@ -17,6 +17,7 @@ from rafters.attention.tiles import (
     arithmetic,
     as_rows,
     batched_like_all,
+    from_table,
     join_runs,
     on_all_axes,
     row_major,
@@ -119,8 +120,7 @@ def _scores(
                 slots, products = _Slots(chunk), chunk.queries(q) @ chunk.keys(k).mT
                 near = products.gather(-1, slots.columns.expand(*q.shape[:2], -1, -1, -1))
                 if rpb is not None:
-                    bias = rpb.flatten(1).to(q.dtype).index_select(1, slots.entries().flatten())
-                    near = near + bias.view(near.shape[1:])
+                    near = near + from_table(rpb.to(q.dtype), slots.entries())
                 parts.append(near.where(slots.used, spare))
             scores = tiling.to_grid(parts)
             if extra is not None:
