@@ -29,4 +29,5 @@ def test_each_architecture_has_its_features():
 
     assert features("A100") == features("L40S") == set()
     assert features("H100 PCIe") == set(Feature)
-    assert features("B200") == features("RTX 5090") == {Feature.CLUSTERS, Feature.PDL}
+    portable = {Feature.CLUSTERS, Feature.PDL, Feature.STMATRIX}
+    assert features("B200") == features("RTX 5090") == portable

@@ -21,10 +21,12 @@ class Feature(Enum):
     TMA = "TMA"
     WGMMA = "wgmma"
     PDL = "programmatic dependent launch"
+    STMATRIX = "stmatrix"
     FP64_MMA = "the float64 mma of shape m16n8k8"
 
 
-_PORTABLE = (Feature.CLUSTERS, Feature.PDL)  # from sm_90 on. Our kernels use the rest on it alone.
+# From sm_90 on. Our kernels use the rest on it alone.
+_PORTABLE = (Feature.CLUSTERS, Feature.PDL, Feature.STMATRIX)
 
 
 @dataclass(frozen=True)

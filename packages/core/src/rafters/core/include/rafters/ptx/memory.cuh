@@ -125,6 +125,12 @@ __device__ inline void st_shared(u32 address, u64 value) {
   asm volatile("st.shared.b64 [%0], %1;" ::"r"(address), "l"(value) : "memory");
 }
 
+__device__ inline void st_shared(u32 address, const float (&x)[4]) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
+               : "memory");
+}
+
 __device__ inline u64 ld_shared(u32 address) {
   u64 value;
   asm volatile("ld.shared.b64 %0, [%1];" : "=l"(value) : "r"(address) : "memory");

@@ -39,6 +39,14 @@ __device__ inline void ldmatrix_trans(u32 (&pairs)[4], u32 address) {
                : "memory");
 }
 
+// The same without transposing.
+__device__ inline void ldmatrix(u32 (&pairs)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Writes four such matrices, held as an accumulator holds them (sm_90). Addresses are as above.
 __device__ inline void stmatrix(u32 address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

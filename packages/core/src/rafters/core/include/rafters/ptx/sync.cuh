@@ -20,6 +20,17 @@ __device__ void bar_sync(u32 barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// As `__syncthreads_or`, but warps may call it from different places.
+__device__ inline bool barrier_or(bool predicate) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(u32(predicate))
+      : "memory");
+  return any;
+}
+
 template <int THREADS>
 __device__ void bar_arrive(u32 barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
