@@ -114,7 +114,7 @@ def test_the_operators_example_runs(tmp_path, monkeypatch):
     assert [call.operator for call in names["calls"]] == ["softmax", "softmax_backward"]
     assert "rafters." not in str(names["standard"].graph)
     assert [call.kernel for call in names["planned"]] == ["cuda.strip"] * 4
-    assert len([*tmp_path.rglob("*.cubin")]) >= 3
+    assert len([*tmp_path.rglob("*.cubin")]) >= 2
 
 
 def test_the_softmax_example_runs():

@@ -140,6 +140,11 @@ def check_huge_logits(backend, shape, kernel_size, dtype, scale):
     call = plain_call(shape, kernel_size, dtype, scale=scale)
     for name in ("query", "key"):
         call.arguments[name] = ((call.arguments[name] * 40).round() * 256).to(dtype)
+    logits = []
+    call.results(partial(oracle, show_logits=logits.append), torch.float64)
+    # So huge an lse cannot tell that two keys tie.
+    first, second = logits[0].topk(2).values.transpose(1, 2).unbind(-1)
+    call.grads[0][(first == second).reshape(shape[:-1])] = 0
     ours, exact = call.on(backend), call.results(oracle, torch.float64)
     for name in ("out", "value"):
         torch.testing.assert_close(ours[name], exact[name].to(dtype))

@@ -12,11 +12,15 @@ from rafters.core.tuning import tuning
 from unfused_checks import on, random_step
 
 SEEDS = few_or_all([0, 4, 8], range(3, 12))  # each rank and dtype
-# Many iterations for each block: with prefetched rows, with late rows, and with a split head dim.
+# Many iterations for each block.
 LAYERS = [
-    ((40, 20, 14, 4, 32), 7, torch.bfloat16),
-    ((4, 40, 20, 8, 64), 13, torch.float16),
-    ((4, 22, 19, 8, 128), 5, torch.float32),
+    ((40, 20, 14, 4, 32), 9, torch.bfloat16),  # two passes, with prefetched rows
+    ((4, 40, 20, 8, 64), 13, torch.float16),  # with late rows
+    ((4, 22, 19, 8, 64), 7, torch.float16),  # with a whole box in registers
+    ((4, 22, 19, 8, 128), 5, torch.bfloat16),  # with saved scores
+    ((4, 22, 19, 8, 128), 5, torch.float32),  # with a split head dim, and FMAs for the keys
+    ((80, 14, 13, 4, 32), 7, torch.bfloat16),  # a dense single pass
+    ((24, 23, 38, 4, 32), 7, torch.float16),  # one that walks
 ]
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from attention_checks import oracle, plain_call, random_call
 from harness import H100, current_gpu, each_dtype, few_or_all, normal
 from rafters.attention.cuda.strip import cost, splits
+from rafters.attention.cuda.strip.single_pass import launch as single_pass
 from rafters.core.symbolic import specialized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poisoned")]
@@ -31,6 +32,7 @@ def test_random_options(seed, monkeypatch):
 
     if seed >= 45:
         monkeypatch.setattr(cost, "best_split", any_split)
+        monkeypatch.setattr(single_pass, "launches_if_faster", lambda _: [])
     random_call(seed, for_cuda=True).check("cuda")
 
 

@@ -8,6 +8,7 @@ import torch
 from attention_checks import chosen_on, keys_of, meta, problems_on
 from harness import A100, H100, SMALL_AMPERE, rarely
 from rafters.attention.cuda.strip import launch as strip
+from rafters.attention.cuda.strip.single_pass.tiling import axis_of
 from rafters.attention.cuda.strip.splits import Split
 from rafters.attention.cuda.strip.variants import longest_halo
 from rafters.attention.window import Window
@@ -89,8 +90,48 @@ def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation
         for launch in launches(meta(rng.randint(1, 20), *grid, 3, 32), size, dilation=dilation):
             variants.setdefault(launch.program.kernel, set()).add(launch.program)
             assert launch.shared_bytes <= H100.shared_bytes_per_block
-    assert len(variants) == 3
+    assert sum(map(len, variants.values())) <= 12
     assert max(map(len, variants.values())) <= 4
+
+
+def design_of(q, size, gpu=H100, dilation=1):
+    _, first, *rest = launches(q, size, gpu, dilation=dilation)
+    if not rest:
+        return "walking" if first.settings["ROW_BAND"] > 1 else "dense"
+    if first.settings["SAVED_SCORES"]:
+        return f"saved for {rest[0].source.stem}"
+    return "whole box" if first.settings["WHOLE_BOX"] else "two passes"
+
+
+@pytest.mark.parametrize(
+    ("q", "size", "options", "expected"),
+    [
+        (meta(128, 56, 56, 2, 32), 7, {}, "walking"),
+        (meta(128, 56, 56, 2, 32), 7, {"gpu": A100}, "two passes"),
+        (meta(128, 56, 56, 2, 32), 7, {"dilation": 8}, "dense"),
+        (meta(2, 320, 320, 6, 32), 11, {"dilation": 28}, "dense"),
+        (meta(16, 8192, 8, 64), 33, {}, "dense"),
+        (meta(32, 64, 64, 6, 64), 7, {}, "whole box"),
+        (meta(8, 128, 128, 8, 64), 13, {}, "two passes"),
+        (meta(4, 256, 256, 4, 128), 5, {}, "saved for key_gradient"),
+        (meta(4, 256, 256, 4, 128, dtype=F32), 5, {}, "saved for apply_scores"),
+        (meta(4, 256, 256, 4, 64), 5, {}, "whole box"),  # its scores are as large as Q
+    ],
+)
+def test_the_backward_takes_the_design_that_measured_fastest(q, size, options, expected):
+    assert design_of(q, size, **options) == expected
+
+
+def test_a_band_of_tiles_holds_every_pair_that_meets():
+    rng = random.Random(0)
+    for _ in range(200):
+        size, dilation, side = rng.randint(1, 9), rng.randint(1, 3), rng.choice([2, 4, 16])
+        length = rng.randint(size * dilation, 200)
+        window = Window(length, size, rng.randint(1, size), dilation, rng.random() < 0.3)
+        axis = axis_of(window, side)
+        tile = [(i // dilation + axis.shift) // side for i in range(length)]
+        apart = {tile[q] - tile[k] for q in range(length) for k in keys_of(q, *window)}
+        assert (min(apart), max(apart), max(tile)) == (-axis.behind, axis.ahead, axis.tiles - 1)
 
 
 def test_parts_cover_a_strip_and_none_is_empty():
@@ -110,6 +151,9 @@ def test_parts_cover_a_strip_and_none_is_empty():
     [
         (meta(2, 500, 2, 128, dtype=F32), 5),
         rarely(meta(2, 32, 9, 9, 9, 2, dtype=torch.float16).movedim(1, -1), 3),
+        (meta(2, 50, 50, 2, 128, dtype=F32), 5),
+        rarely(meta(2, 50, 50, 2, 128), 5),
+        rarely(meta(99, 14, 14, 8, 32), 7),
     ],
 )
 def test_every_kind_of_variant_compiles(gpu, q, size):
@@ -124,9 +168,12 @@ def test_every_kind_of_variant_compiles(gpu, q, size):
     [((128, 56, 56, 2, 32), 7), rarely((128, 14, 14, 8, 32), 7), rarely((8, 128, 128, 8, 64), 13)],
     ids=str,
 )
-def test_common_layers_spill_nothing(shape, size):
+def test_common_layers_spill_next_to_nothing(shape, size):
     """A load from the stack waits behind the copies from device memory."""
-    assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
+    for launch in launches(meta(*shape), size):
+        # A single pass that walks is faster with a few words there, outside its inner loop.
+        most = 32 if launch.settings.get("ROW_BAND", 1) > 1 else 0
+        assert resource_usage(launch.cubin())["STACK"] <= most
 
 
 @pytest.mark.exhaustive

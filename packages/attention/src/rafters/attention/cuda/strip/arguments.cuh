@@ -1,48 +1,14 @@
-// The strip kernels' parameters. arguments.py fills them; launch.py has the settings.
-//
-// Every grid has three axes here: rows, middle and columns. An image has no middle axis, and a
-// sequence has only columns. A missing axis has length 1.
+// The parameters of the forward and of the backward's two passes. arguments.py fills them.
 #pragma once
-#include <rafters/ptx/math.cuh>
-#include <rafters/ptx/memory.cuh>
-#include <rafters/rows/reduce.cuh>
+#include "operands.cuh"
 
-constexpr int ROWS = 0, MIDDLE = 1, COLUMNS = 2;
-constexpr bool IS_SEQUENCE = RANK == 1;
-
-struct Tensors {
-  char *q, *k, *v, *rpb, *out, *lse;
-  char *grad, *grad_lse, *statistics, *dq, *dk, *dv, *drpb, *drpb_parts;
-};
-
-// In units of 16 bytes if the tensor's rows are packed, and else in elements. Along an axis, a
-// token has a dilation group, and a position in that group.
-struct Strides {
-  u32 batch, head, group[3], position[3], channel;
-};
-
-template <class Element, int UNIT = sizeof(Element)>
-__device__ Element* element(const char* tensor, u32 offset) {
-  return reinterpret_cast<Element*>(const_cast<char*>(tensor) + u64(offset) * UNIT);
-}
-
-struct Arguments {
-  i64 rpb_head, rpb_axes[3];  // strides in bytes
-  Strides q, k, v, out, lse, grad, grad_lse, statistics, dq, dk, dv;
-  int length[3], dilation[3];
+struct Arguments : Operands {
   int tiles[3];            // of a block
   int blocks[3];           // that cover the longest group; along the rows, the steps of one block
   int staged[3];           // positions in shared memory
   u32 per_row, per_width;  // for division: ceil(2^32 / tokens) of a staged row, and of its columns
-  u32 row_bytes, buffer_bytes, split_d_start, bias_start, drpb_start;  // in shared memory
-  int heads;       // of the tokens that this kernel owns
-  int gqa_group;   // query heads per key head
-  int all_steps;   // of a strip, through one image after another
-  int steps;       // that each part of it takes
-  int long_parts;  // the first parts, which take `extra_steps` too
+  u32 row_bytes, buffer_bytes, split_d_start;  // in shared memory
+  int steps;                                   // that each part of a strip takes
+  int long_parts;                              // the first parts, which take `extra_steps` too
   int extra_steps;
-  int drpb_parts;  // of each head
-  float scale;
 };
-
-extern __shared__ __align__(128) char shared_memory[];

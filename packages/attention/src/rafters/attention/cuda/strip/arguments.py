@@ -1,31 +1,40 @@
-"""The fields of `Arguments` in arguments.cuh."""
+"""What all strip kernels are told about a call: `Tensors` and `Operands` in operands.cuh, and the
+settings that describe it."""
 
+from dataclasses import replace
+from math import frexp
 from typing import Any
 
-from rafters.attention.cuda.strip import splits
-from rafters.attention.cuda.strip.layout import layout_of
-from rafters.attention.cuda.strip.splits import Split
-from rafters.attention.cuda.strip.variants import Variant, axes_of, on_three_axes
+import torch
+
+from rafters.attention.cuda.strip.variants import axes_of, on_three_axes
 from rafters.attention.problem import Problem
 from rafters.core.arguments import Field, f32, i32, i64, u32
-from rafters.core.integers import ceil_div
+from rafters.core.compiler import Setting
 from rafters.core.layout import TensorSpec
+from rafters.core.symbolic import lift
 
-_VIEWS = ("q", "k", "v", "out", "lse", "grad", "grad_lse", "statistics", "dq", "dk", "dv")
+_VIEWS = ("q", "k", "v", "out", "lse", "grad", "grad_lse", "saved", "dq", "dk", "dv")
+_POINTERS = (*_VIEWS[:3], "rpb", *_VIEWS[3:], "drpb", "drpb_parts")
 
 
-def statistics_shape(problem: Problem) -> tuple[int, ...]:
-    """Of each query's lse and delta: by dilation group, so that a halo's columns are contiguous."""
-    groups = (window.dilation for window in problem.windows)
-    positions = (window.group_length() for window in problem.windows)
-    return (problem.batches, problem.heads, *groups, *positions, 2)
+def with_scratch(
+    problem: Problem, name: str, dtype: torch.dtype, shape: tuple[int, ...]
+) -> Problem:
+    scratch = TensorSpec.contiguous(name, dtype, shape)
+    return replace(problem, operands={**problem.operands, name: scratch})
+
+
+def pointers(problem: Problem) -> dict[str, TensorSpec | None]:
+    return {name: problem.tensors.get(name) for name in _POINTERS}
 
 
 def steps_in_units(name: str, x: TensorSpec) -> list[int]:
-    """As `Strides` counts: in pairs of statistics, in 16 bytes of packed rows, or in elements."""
-    if name == "statistics":
-        return [step // 2 for step in x.steps]
-    unit = 16 // x.dtype.itemsize if "lse" not in name and x.is_packed else 1
+    """As `Strides` counts: 16 bytes of packed rows, pairs of lse and delta, or elements."""
+    if name == "saved":
+        unit = min(x.shape[-1], 16)
+    else:
+        unit = 16 // x.dtype.itemsize if "lse" not in name and x.is_packed else 1
     return [step // unit for step in x.steps]
 
 
@@ -33,7 +42,7 @@ def _strides(problem: Problem, name: str) -> dict[str, Any]:
     if (x := problem.tensors.get(name)) is None:
         return {"batch": 0, "head": 0, "group": (0, 0, 0), "position": (0, 0, 0), "channel": 0}
     rank, (batch, *rest) = len(problem.windows), steps_in_units(name, x)
-    if name == "statistics":
+    if name == "saved":
         head, groups, positions, channel = rest[0], rest[1 : rank + 1], rest[rank + 1 : -1], 0
     else:
         groups, (head, channel, *_) = rest[:rank], (*rest[rank:], 0)
@@ -43,21 +52,40 @@ def _strides(problem: Problem, name: str) -> dict[str, Any]:
     return outer | {"group": group, "position": position, "channel": channel % 2**32}
 
 
-def fields(problem: Problem, variant: Variant, split: Split) -> list[Field]:
+def operand_fields(
+    problem: Problem, bias_start: int, drpb_start: int, heads: int, all_steps: int
+) -> list[Field]:
     rpb, axes, parts = problem.operands["rpb"], axes_of(problem), problem.operands.get("drpb_parts")
     rpb_head, *rpb_axes = (step * rpb.dtype.itemsize for step in rpb.steps) if rpb else (0, 0)
-    (rows, middle, width), (steps, long_parts, extra_steps) = split.staged, split.lengths
-    layout = layout_of(problem, variant, split.tiles, split.staged)
     return (
         i64(rpb_head=rpb_head, rpb_axes=on_three_axes(tuple(rpb_axes), 0))
         + u32(**{name: _strides(problem, name) for name in _VIEWS})
         + i32(length=tuple(w.length for w in axes), dilation=tuple(w.dilation for w in axes))
-        + i32(tiles=split.tiles, blocks=split.blocks, staged=split.staged)
-        + u32(per_row=ceil_div(2**32, middle * width), per_width=ceil_div(2**32, width))
-        + u32(row_bytes=layout.own // rows, buffer_bytes=layout.own, split_d_start=layout.split_d)
-        + u32(bias_start=layout.bias, drpb_start=layout.drpb)
-        + i32(heads=splits.own_heads(problem, variant), gqa_group=problem.gqa_group)
-        + i32(all_steps=split.steps, steps=steps, long_parts=long_parts, extra_steps=extra_steps)
-        + i32(drpb_parts=parts.shape[0] if parts else 0)
+        + u32(bias_start=bias_start, drpb_start=drpb_start)
+        + i32(heads=heads, gqa_group=problem.gqa_group, drpb_parts=parts.shape[0] if parts else 0)
         + f32(scale=problem.float32_scale)
+        + i32(all_steps=all_steps)
     )
+
+
+def operand_settings(problem: Problem, is_forward: bool) -> dict[str, Setting]:
+    axes, rpb = axes_of(problem), problem.operands["rpb"]
+    return {
+        "T": problem["q"].dtype,
+        "D": problem.dim,
+        "RANK": len(problem.windows),
+        "SIZE": tuple(window.size for window in axes),
+        "STRIDE": tuple(window.stride for window in axes),
+        "CAUSAL": tuple(int(window.causal) for window in axes),
+        "BIASED": rpb is not None,
+        "BiasType": rpb.dtype if rpb else torch.float32,
+        "FOLD_SCALE": rpb is None and _may_fold_scale(problem.scale, is_forward),
+    }
+
+
+def _may_fold_scale(scale: float, is_forward: bool) -> bool:
+    return 1e-20 < scale <= 1 and (is_forward or bool(lift(_is_power_of_two, scale)))
+
+
+def _is_power_of_two(scale: float) -> bool:
+    return frexp(scale)[0] == 0.5

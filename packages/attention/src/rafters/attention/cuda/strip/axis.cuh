@@ -9,7 +9,7 @@
 
 template <int A>
 struct Axis {
-  static constexpr bool EXISTS = RANK > (A == COLUMNS ? 0 : A == ROWS ? 1 : 2);
+  static constexpr bool EXISTS = HAS_AXIS<A>;
   static constexpr bool CAUSAL = config::CAUSAL[A];
   static constexpr int SIZE = config::SIZE[A], STRIDE = config::STRIDE[A];
   static constexpr int TILE = config::TILE[A];

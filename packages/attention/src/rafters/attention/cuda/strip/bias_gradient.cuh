@@ -46,7 +46,7 @@ struct BiasSums {
       for (int n = 0; n <= Box::N_TILES; ++n) {
 #pragma unroll
         for (int c = 0; c < 2; ++c) {
-          const u32 i = entry + (n - 1) * Bias::N_TILE_STEP + c * 4;
+          const u32 i = entry + (n - 1) * PanelBias::N_TILE_STEP + c * 4;
           const float value = values[n][c];
           if (quad_index() == quad && value != 0 && i < Bias::ENTRIES) sums[i] += value;
         }
@@ -68,21 +68,3 @@ struct BiasSums {
     }
   }
 };
-
-// By all blocks of a later kernel: a warp for each entry of each head.
-__device__ inline void add_bias_parts(const Tensors& tensors, const Arguments& arguments) {
-  const i64 entries = i64(arguments.heads) * arguments.gqa_group * Bias::ENTRIES;
-  const float* parts = reinterpret_cast<const float*>(tensors.drpb_parts);
-  for (i64 i = i64(blockIdx.x) * warp_count() + warp_index(); i < entries;
-       i += i64(gridDim.x) * warp_count()) {
-    float sum = 0;
-#pragma unroll 4
-    for (int part = lane_index(); part < arguments.drpb_parts; part += WARP) {
-      sum += parts[part * entries + i];
-    }
-    sum = warp_sum(sum);
-    if (lane_index() == 0) {
-      st_global(reinterpret_cast<BiasType*>(tensors.drpb) + i, Pack<BiasType, 1>::from({sum}));
-    }
-  }
-}

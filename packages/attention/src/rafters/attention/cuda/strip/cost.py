@@ -63,6 +63,8 @@ class _Model:
         per_byte = tuned.per_product_byte[problem["q"].dtype.itemsize == 4]
         n_tile = tuned.per_n_tile + products * per_byte
         self.tile_cycles = tuned.per_tile + n_tile * prod(variant.inner_box) / N_TILE
+        if variant.score_bytes and not variant.owns_keys:
+            self.tile_cycles *= 1 + tuned.saving_share
         widest, usual = prod(largest_box(problem, variant)[1:]), prod(variant.inner_box[1:])
         self.border_excess = max(widest / usual - 1, 0)
 
@@ -98,6 +100,6 @@ class _Model:
         from_device = size * own * (tensors + 2) * busy_sms / tuned.dram_bytes
         from_device *= 1 + tuned.contention_share * resident * warps
 
-        late = ((spare < rows) + (steps - 1) * (spare < ahead)) / steps
+        late = (not variant.alternates) * ((spare < rows) + (steps - 1) * (spare < ahead)) / steps
         overlapped = (computing**3 + from_l2**3 + from_device**3) ** (1 / 3)
         return float(overlapped + tuned.late_rows * late / resident)

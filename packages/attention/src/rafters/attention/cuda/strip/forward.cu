@@ -97,7 +97,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   HaloBuffer buffer(strip, tensors);
   OwnTileLoader<Q_PACKED, 0> queries(buffer, tensors.q, arguments.q);
   Bias::stage(tensors, arguments, strip.head);
-  SplitD split_d(arguments, strip.d_split);
+  SplitD split_d(arguments);
   for (;; buffer.advance()) {
     buffer.enter();
     const OwnTile q = queries.take().rearranged();

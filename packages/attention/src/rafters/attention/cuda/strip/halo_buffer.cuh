@@ -2,10 +2,16 @@
 //
 // Rows stay while the next iteration needs them, so each is loaded once. While the warps compute,
 // as many of the next iteration's rows arrive as there is room for. Tokens off the grid are zeros.
+//
+// The largest tokens leave no such room. Then the query pass ALTERNATES: keys arrive while it reads
+// values, and values while it reads keys.
 #pragma once
 #include "strip.cuh"
 
-// The staged tensors are keys and values, or else queries and gradients with their statistics.
+using HaloIterator = SmemIterator<IS_SEQUENCE>;
+
+// The staged tensors are keys and values, or else queries and gradients with what was saved of
+// them.
 struct HaloBuffer {
   const Strip& strip;
   const Tensors& tensors;
@@ -16,7 +22,7 @@ struct HaloBuffer {
         tensors(tensors),
         now(strip.first_iteration()),
         iterations_left(strip.iterations()) {
-    fetch(now, now.rows, blockDim.x);
+    fetch<!ALTERNATES>(now, late_rows = now.rows, blockDim.x);
   }
 
   __device__ bool has_next() const { return iterations_left > 1; }
@@ -27,13 +33,24 @@ struct HaloBuffer {
     if (OWNS_KEYS && continues()) next.rows.end = max(next.rows.end, now.rows.end);
     cp_async_wait<0>();
     __syncthreads();
+    if constexpr (ALTERNATES) return fetch<true, false>(now, late_rows, blockDim.x);
     const u32 threads = STAGGERS ? min(blockDim.x, 4 * WARP) : blockDim.x;
     if (has_next()) fetch(next, {first_new_row(), first_late_row()}, threads);
   }
 
+  // If it ALTERNATES: after the last use of the values, and before the first of the keys.
+  __device__ void switch_to_keys() {
+    if constexpr (ALTERNATES) {
+      cp_async_wait<0>();
+      __syncthreads();
+      late_rows = {first_new_row(), next.rows.end};
+      if (has_next()) fetch<false, true>(next, late_rows, blockDim.x);
+    }
+  }
+
   // Ends an iteration. The rows that had no room until now are loaded late.
   __device__ void advance() {
-    if (first_late_row() < next.rows.end) {
+    if (!ALTERNATES && first_late_row() < next.rows.end) {
       __syncthreads();
       fetch(next, {first_late_row(), next.rows.end}, blockDim.x);
     }
@@ -57,8 +74,9 @@ struct HaloBuffer {
   static constexpr bool SECOND_PACKED = OWNS_KEYS || V_PACKED;
 
   int iterations_left;
-  u32 origin = 0;  // where the first row of `now` lies
-  u32 free = 0;    // where the next row goes
+  Range late_rows;  // if it ALTERNATES, those whose keys are yet to be loaded
+  u32 origin = 0;   // where the first row of `now` lies
+  u32 free = 0;     // where the next row goes
 
   __device__ bool continues() const { return next.step > 0 && strip.gqa_iterations() == 1; }
   __device__ int first_new_row() const { return continues() ? now.rows.end : next.rows.first; }
@@ -112,45 +130,66 @@ struct HaloBuffer {
     }
   }
 
-  // All threads call this, and the first `threads` of them do it.
+  // The offset of the first token of these rows, plus `extra`.
+  __device__ u32 start(const Strides& strides, const Iteration& iter, Range rows, u32 extra) const {
+    const u32 fixed = strip.origin(strides, strip.staged_head(iter)) + extra +
+                      strip.staged_middle.first * strides.position[MIDDLE] +
+                      strip.staged_columns.first * strides.position[COLUMNS];
+    return fixed + iter.image * strides.batch + rows.first * strides.position[ROWS];
+  }
+
+  // All threads call this, and the first `threads` of them do it. In packed rows, 8 lanes take one
+  // cache line after another.
+  template <bool WITH_FIRST = true, bool WITH_SECOND = true>
   __device__ void fetch(const Iteration& iter, Range rows, u32 threads) {
-    constexpr int LANES = TOKEN_BYTES / 16, COPIES = FIRST_PACKED && SECOND_PACKED ? 4 : 1;
+    constexpr bool PACKED = FIRST_PACKED && SECOND_PACKED;
+    constexpr int LINES = PACKED && TOKEN_BYTES > 128 ? TOKEN_BYTES / 128 : 1;
+    constexpr int LANES = TOKEN_BYTES / 16 / LINES, COPIES = !PACKED ? 1 : LINES > 1 ? 2 : 4;
     const Arguments& arguments = strip.arguments;
-    const auto start = [&](const Strides& strides, u32 chunk_offset) {
-      const u32 fixed = strip.origin(strides, strip.staged_head(iter)) + chunk_offset +
-                        strip.staged_middle.first * strides.position[MIDDLE] +
-                        strip.staged_columns.first * strides.position[COLUMNS];
-      return fixed + iter.image * strides.batch + rows.first * strides.position[ROWS];
-    };
-    const Strides& a = OWNS_KEYS ? arguments.q : arguments.k;
+    const Strides &a = OWNS_KEYS ? arguments.q : arguments.k, &saved = arguments.saved;
     const Strides& b = OWNS_KEYS ? arguments.grad : arguments.v;
     const u32 chunk = threadIdx.x % LANES;
-    const u32 first = start(a, FIRST_PACKED * chunk), second = start(b, SECOND_PACKED * chunk);
-    each_token<LANES, COPIES>(rows, threads, [&](const Token& token) {
-      copy<FIRST_PACKED>(token, FIRST, chunk, OWNS_KEYS ? tensors.q : tensors.k, a, first);
-      copy<SECOND_PACKED>(token, SECOND, chunk, OWNS_KEYS ? tensors.grad : tensors.v, b, second);
+    const u32 first = start(a, iter, rows, FIRST_PACKED * chunk);
+    const u32 second = start(b, iter, rows, SECOND_PACKED * chunk);
+    const u32 third = start(saved, iter, rows, SAVED_SCORES * chunk);
+    each_token<LANES, COPIES>(rows, threads, [&](Token token) {
+      if constexpr (WITH_FIRST) {
+        copy<FIRST_PACKED, LINES>(token, FIRST, chunk, OWNS_KEYS ? tensors.q : tensors.k, a, first);
+      }
+      if constexpr (WITH_SECOND) {
+        const char* tensor = OWNS_KEYS ? tensors.grad : tensors.v;
+        copy<SECOND_PACKED, LINES>(token, SECOND, chunk, tensor, b, second);
+      }
+      if constexpr (OWNS_KEYS && SAVED_SCORES) {
+#pragma unroll
+        for (int i = 0; 16 * i < SAVED_BYTES; i += LANES) {
+          token.predicate &= 16 * (i + chunk) < min(SPARE_BYTES, SAVED_BYTES);
+          copy<true, 1>(token, SPARE + 16 * i, chunk, tensors.saved, saved, third + i);
+        }
+      }
     });
-    if constexpr (OWNS_KEYS) {
-      const u32 third = start(arguments.statistics, 0);
+    if constexpr (OWNS_KEYS && !SAVED_SCORES) {
       each_token<1, 1>(rows, threads, [&](const Token& token) {
-        const u32 offset = token.offset(arguments.statistics, third);
         cp_async_if<8>(true, shared_address(shared_memory) + token.target + SPARE,
-                       element<float2>(tensors.statistics, offset), token.exists);
+                       element<float2>(tensors.saved, token.offset(saved, third)), token.exists);
       });
     }
     // Commit now, or the wait for this group would include the loads that follow.
     cp_async_commit();
-    free = after(free, rows.size());
+    if constexpr (WITH_FIRST) free = after(free, rows.size());
   }
 
-  template <bool PACKED>
+  template <bool PACKED, int LINES>
   __device__ static void copy(const Token& token, int tensor_offset, u32 chunk, const char* tensor,
                               const Strides& strides, u32 first) {
     const u32 offset = token.offset(strides, first);
     const u32 target = token.target + chunk * 16 + tensor_offset;
     if constexpr (PACKED) {
-      cp_async_if<16>(token.predicate, shared_address(shared_memory) + target,
-                      element<T, 16>(tensor, offset), token.exists);
+#pragma unroll
+      for (int line = 0; line < LINES; ++line) {
+        cp_async_if<16>(token.predicate, shared_address(shared_memory) + target + line * 128,
+                        element<char, 16>(tensor, offset) + line * 128, token.exists);
+      }
     } else {
       *reinterpret_cast<Chunk*>(shared_memory + target) =
           token.exists ? gather_chunk(tensor, strides, offset, chunk) : Chunk{};

@@ -1,37 +1,54 @@
-// The second half of the backward: dK and dV, and the last sum of the bias gradient.
+// The backward's key pass: dK and dV, and the last sum of the bias gradient.
 //
 // A block walks down a strip of keys. Shared memory holds the queries that see them, with their
-// output gradients and their statistics (lse and delta). Windows shift inward at a border, so more
-// queries see the keys there, and the loops' lengths vary. A GQA group's query heads come in turn.
+// output gradients and what the query pass saved. Windows shift inward at a border, so more queries
+// see the keys there, and the loops' lengths vary. A GQA group's query heads come in turn.
 //
-// A warp reads each query and gradient of its box twice, once for each kind of product, so shared
-// memory bounds it at a smaller window than the other kernels.
-#include "bias_gradient.cuh"
+// Without SAVED_SCORES a warp reads each query and gradient of its box twice, once for each kind of
+// product, so shared memory bounds it at a smaller window than the other kernels.
+#include "panel.cuh"
+#include "saved_scores.cuh"
 
 struct KeyGradient {
   OwnTile k, v;
+  u32 slots[2];  // of this lane's two keys, among a query's saved scores
   Accumulator dk, dv;
 
-  // S^T = K Q^T and dP^T = V dO^T; then dS = P (dP - delta), dV += P^T dO and dK += dS^T Q.
+  // `use(n, i, saved)` gets what was saved of the query of each score.
   template <int N>
-  __device__ void add(Panel& panel, SplitD& split_d, const Strip& strip) {
-    float scores[N][4], dscores[N][4];
-    mma_nt<FIRST>(scores, k, panel.iterator);
-    mma_nt<SECOND>(dscores, v, panel.iterator);
-    split_d.add(scores, dscores);
-    panel.make_logits(scores, strip.arguments);
+  __device__ static void each_score(const Panel& panel, const Strip& strip, auto use) {
     u32 offset = panel.iterator.direct;
-    const int to_statistics =
+    const int to_saved =
         (quad_lane() - interleaved(quad_index())) * RECORD_BYTES - strip.first_chunk() * 16 + SPARE;
 #pragma unroll
     for (int n = 0; n < N; ++n, offset = panel.iterator.after(offset, 1)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const char* stats = shared_memory + (offset + to_statistics) + i % 2 * 4 * RECORD_BYTES;
-        const auto [lse, delta] = *reinterpret_cast<const float2*>(stats);
+        use(n, i, shared_memory + (offset + to_saved) + i % 2 * 4 * RECORD_BYTES);
+      }
+    }
+  }
+
+  // S^T = K Q^T and dP^T = V dO^T; then dS = P (dP - delta), dV += P^T dO and dK += dS^T Q.
+  template <int N>
+  __device__ void add(Panel& panel, SplitD& split_d, const Strip& strip) {
+    float scores[N][4], dscores[N][4];
+    if constexpr (SAVED_SCORES) {
+      each_score<N>(panel, strip, [&](int n, int i, const char* saved) {
+        Slot slot = {};
+        if (panel.visible[i] >> n & 1) slot = *reinterpret_cast<const Slot*>(saved + slots[i / 2]);
+        scores[n][i] = slot[0], dscores[n][i] = slot[1];
+      });
+    } else {
+      mma_nt<FIRST>(scores, k, panel.iterator);
+      mma_nt<SECOND>(dscores, v, panel.iterator);
+      split_d.add(scores, dscores);
+      panel.make_logits(scores, strip.arguments);
+      each_score<N>(panel, strip, [&](int n, int i, const char* saved) {
+        const auto [lse, delta] = *reinterpret_cast<const float2*>(saved);
         scores[n][i] = probability(scores[n][i], lse, strip.arguments);
         dscores[n][i] = scores[n][i] * (dscores[n][i] - delta);
-      }
+      });
     }
     dv.add<SECOND>(scores, panel.iterator);
     // A branch that is always taken. In one basic block, ptxas serializes float32's two products.
@@ -40,17 +57,23 @@ struct KeyGradient {
   }
 
   __device__ void add(const Box& box, SplitD& split_d) {
+    const Strip& strip = box.buffer.strip;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = strip.own_row(box.buffer.now, r);
+      slots[r] = slot_offset(row, strip.own_column(r));
+    }
 #pragma unroll 1
     for (int i = 0; i < box.panels(); ++i) {
       Panel panel = box.panel(i);
       int left = box.n_tiles();
 #pragma unroll 1
       for (; left >= STEP_TILES; left -= STEP_TILES) {
-        add<STEP_TILES>(panel, split_d, box.buffer.strip);
+        add<STEP_TILES>(panel, split_d, strip);
       }
       if constexpr (STEP_TILES > 2) {
 #pragma unroll 1
-        for (; left > 0; left -= 2) add<2>(panel, split_d, box.buffer.strip);
+        for (; left > 0; left -= 2) add<2>(panel, split_d, strip);
       }
     }
   }
@@ -63,14 +86,14 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   pdl_wait();
   pdl_launch_dependents();
   HaloBuffer buffer(strip, tensors);
-  OwnTileLoader<K_PACKED, 0> keys(buffer, tensors.k, arguments.k);
-  OwnTileLoader<V_PACKED, 1> values(buffer, tensors.v, arguments.v);
-  if constexpr (!GQA) Bias::stage(tensors, arguments, strip.head);
+  LoaderUnlessSaved<K_PACKED, 0> keys(buffer, tensors.k, arguments.k);
+  LoaderUnlessSaved<V_PACKED, 1> values(buffer, tensors.v, arguments.v);
+  if constexpr (!GQA && !SAVED_SCORES) Bias::stage(tensors, arguments, strip.head);
   if (BIASED && arguments.drpb_parts) add_bias_parts(tensors, arguments);
-  SplitD split_d(arguments, strip.d_split);
+  SplitD split_d(arguments);
   KeyGradient gradient;
   for (;; buffer.advance()) {
-    if constexpr (GQA && BIASED) {
+    if constexpr (GQA && BIASED && !SAVED_SCORES) {
       __syncthreads();
       Bias::stage(tensors, arguments, strip.staged_head(buffer.now));
     }

@@ -1,53 +1,52 @@
 """The launchers of the strip kernels."""
 
-from dataclasses import replace
-from math import frexp, prod
+from math import prod
 from pathlib import Path
 
 import torch
 
 from rafters.attention.cuda import packing
-from rafters.attention.cuda.strip import arguments, cost
-from rafters.attention.cuda.strip.layout import layout_of
+from rafters.attention.cuda.strip import apply_scores, arguments, cost, splits
+from rafters.attention.cuda.strip.layout import can_save_scores, grouped_queries, layout_of
+from rafters.attention.cuda.strip.single_pass import launch as single_pass
 from rafters.attention.cuda.strip.splits import Split
-from rafters.attention.cuda.strip.variants import Kernel, Variant, axes_of, variant_of
+from rafters.attention.cuda.strip.variants import Variant, variant_of
 from rafters.attention.problem import Problem
+from rafters.core.arguments import Field, i32, u32
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import WARP
+from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch, Launch
-from rafters.core.layout import TensorSpec
-from rafters.core.symbolic import lift
-
-_POINTERS = (
-    *("q", "k", "v", "rpb", "out", "lse"),
-    *("grad", "grad_lse", "statistics", "dq", "dk", "dv", "drpb", "drpb_parts"),
-)
 
 
 def forward(problem: Problem) -> list[CudaLaunch]:
-    return [_launch(problem, *_choose(problem, "forward"), pdl=True)]
+    variant = variant_of(problem, "forward")
+    return [_launch(problem, variant, cost.best_split(problem, variant), pdl=True)]
 
 
 def backward(problem: Problem) -> list[Launch]:
-    passes = [_choose(problem, "query_gradient"), _choose(problem, "key_gradient")]
     # Copying is much faster than reading element by element.
     problem, copies = packing.packed(problem, [] if problem["grad"].is_packed else ["grad"])
-    scratch = {"statistics": arguments.statistics_shape(problem)}
+    return [*copies, *(single_pass.launches_if_faster(problem) or _two_passes(problem))]
+
+
+def _two_passes(problem: Problem) -> list[CudaLaunch]:
+    saves_scores = can_save_scores(problem)
+    queries = variant_of(problem, "query_gradient", saves_scores)
+    split = cost.best_split(problem, queries)
+    saved = (*grouped_queries(problem), queries.saved_bytes)
+    problem = arguments.with_scratch(problem, "saved", torch.uint8, saved)
     if "drpb" in problem.outputs:
-        split = passes[0][1]
-        scratch["drpb_parts"] = (split.strips * split.parts // problem.heads, *problem["rpb"].shape)
-    operands = dict(problem.operands) | {
-        name: TensorSpec.contiguous(name, torch.float32, shape) for name, shape in scratch.items()
-    }
+        parts = (split.strips * split.parts // problem.heads, *problem["rpb"].shape)
+        problem = arguments.with_scratch(problem, "drpb_parts", torch.float32, parts)
+    if saves_scores and problem["q"].dtype == torch.float32:
+        return [_launch(problem, queries, split, pdl=False), apply_scores.launch(problem)]
+    keys = variant_of(problem, "key_gradient", saves_scores)
+    passes = [(queries, split), (keys, cost.best_split(problem, keys))]
     # Blocks that start among many others, or among others of another size, leave gaps in the SMs.
     pdl = [cost.blocks_at_once(problem, split) for _, split in passes] in ([1, 1], [2, 2])
-    return [*copies, *(_launch(replace(problem, operands=operands), *x, pdl) for x in passes)]
-
-
-def _choose(problem: Problem, kernel: Kernel) -> tuple[Variant, Split]:
-    variant = variant_of(problem, kernel)
-    return variant, cost.best_split(problem, variant)
+    return [_launch(problem, *x, pdl) for x in passes]
 
 
 def _launch(problem: Problem, variant: Variant, split: Split, pdl: bool) -> CudaLaunch:
@@ -56,8 +55,8 @@ def _launch(problem: Problem, variant: Variant, split: Split, pdl: bool) -> Cuda
         Path(__file__).with_name(f"{variant.kernel}.cu"),
         f"attention_{variant.kernel}",
         _settings(problem, variant),
-        dict.fromkeys(_POINTERS) | {k: x for k, x in problem.tensors.items() if k in _POINTERS},
-        arguments.fields(problem, variant, split),
+        arguments.pointers(problem),
+        _fields(problem, variant, split),
         blocks=split.strips * split.parts,
         threads=prod(split.tiles) * variant.d_splits * WARP,
         shared_bytes=layout_of(problem, variant, split.tiles, split.staged).end,
@@ -65,31 +64,30 @@ def _launch(problem: Problem, variant: Variant, split: Split, pdl: bool) -> Cuda
     )
 
 
-def _may_fold_scale(scale: float, kernel: Kernel) -> bool:
-    return 1e-20 < scale <= 1 and (kernel == "forward" or bool(lift(_is_power_of_two, scale)))
-
-
-def _is_power_of_two(scale: float) -> bool:
-    return frexp(scale)[0] == 0.5
+def _fields(problem: Problem, variant: Variant, split: Split) -> list[Field]:
+    """Those of `Arguments` in arguments.cuh."""
+    (rows, middle, width), (steps, long_parts, extra_steps) = split.staged, split.lengths
+    layout, heads = (
+        layout_of(problem, variant, split.tiles, split.staged),
+        splits.own_heads(problem, variant),
+    )
+    return (
+        arguments.operand_fields(problem, layout.bias, layout.drpb, heads, split.steps)
+        + i32(tiles=split.tiles, blocks=split.blocks, staged=split.staged)
+        + u32(per_row=ceil_div(2**32, middle * width), per_width=ceil_div(2**32, width))
+        + u32(row_bytes=layout.own // rows, buffer_bytes=layout.own, split_d_start=layout.split_d)
+        + i32(steps=steps, long_parts=long_parts, extra_steps=extra_steps)
+    )
 
 
 def _settings(problem: Problem, variant: Variant) -> dict[str, Setting]:
-    """The window along three axes, and the fields of `Variant`."""
-    operands, axes, rpb = problem.operands, axes_of(problem), problem.operands["rpb"]
+    operands = problem.operands
     packed = {
         f"{name.upper()}_PACKED": not (x := operands.get(name)) or x.is_packed
         for name in ("q", "k", "v", "out")
     }
-    return {
-        "T": problem["q"].dtype,
-        "D": problem.dim,
-        "RANK": len(problem.windows),
-        "SIZE": tuple(window.size for window in axes),
-        "STRIDE": tuple(window.stride for window in axes),
-        "CAUSAL": tuple(int(window.causal) for window in axes),
+    return arguments.operand_settings(problem, variant.kernel == "forward") | {
         "GQA": problem.heads != problem.key_heads,
-        "BIASED": rpb is not None,
-        "BiasType": rpb.dtype if rpb else torch.float32,
         "BIAS_RUN": variant.bias_run,
         "BIAS_GRADIENT": variant.sums_bias_gradient,
         "LSE_GRADIENT": variant.kernel == "query_gradient" and operands["grad_lse"] is not None,
@@ -101,6 +99,10 @@ def _settings(problem: Problem, variant: Variant) -> dict[str, Setting]:
         "D_SPLITS": variant.d_splits,
         "EXCHANGED_TILES": variant.exchanged_tiles,
         "OWN_SLOTS": variant.own_slots,
-        "FOLD_SCALE": rpb is None and _may_fold_scale(problem.scale, variant.kernel),
+        "SAVED_SCORES": variant.score_bytes > 0,
+        "SAVED_BYTES": variant.saved_bytes,
+        "SPARE_BYTES": variant.spare_bytes,
+        "WHOLE_BOX": variant.holds_whole_box,
+        "ALTERNATES": variant.alternates,
         **packed,
     }

@@ -3,21 +3,29 @@
 from math import prod
 from typing import NamedTuple
 
+import torch
+
 from rafters.attention.cuda.strip.variants import (
     N_TILE,
     TILE_TOKENS,
     Triple,
     Variant,
     axes_of,
+    is_short_panel,
     longest_halo,
+    panel_n_tiles,
     token_bytes,
+    variant_of,
 )
 from rafters.attention.problem import Problem
+from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import round_up
 from rafters.core.symbolic import lift
 
-_SPARE_BYTES = 16
+_MOST_N_TILES = 32  # a bit for each, in one word
+_LEAST_DIM_TO_SAVE = 64  # below it, saved scores gain nothing
+_MOST_KEY_SUMS = 9 * 128  # rows of a window times channels
 
 
 class Layout(NamedTuple):
@@ -30,8 +38,8 @@ class Layout(NamedTuple):
     end: int
 
 
-def record_bytes(problem: Problem) -> int:
-    return 2 * token_bytes(problem) + _SPARE_BYTES
+def record_bytes(problem: Problem, variant: Variant) -> int:
+    return 2 * token_bytes(problem) + variant.spare_bytes
 
 
 def largest_box(problem: Problem, variant: Variant) -> Triple:
@@ -68,8 +76,37 @@ def _bias_bytes(problem: Problem, variant: Variant) -> tuple[int, int]:
 
 def layout_of(problem: Problem, variant: Variant, tiles: Triple, staged: Triple) -> Layout:
     count, (table, margin) = prod(tiles), _bias_bytes(problem, variant)
-    own = prod(staged) * record_bytes(problem)
+    own = prod(staged) * record_bytes(problem, variant)
     split_d = own + count * variant.own_slots * TILE_TOKENS * token_bytes(problem)
     bias = split_d + count * variant.d_splits * variant.exchanged_tiles * WARP * 16 + margin
     drpb = bias + table + margin
     return Layout(own, split_d, bias, drpb, drpb + count * table * variant.sums_bias_gradient)
+
+
+def fits(problem: Problem, variant: Variant) -> bool:
+    """With one tile to a block."""
+    layout = layout_of(problem, variant, (1, 1, 1), least_staged(problem, variant, (1, 1, 1)))
+    n_tiles = panel_n_tiles(problem, largest_box(problem, variant))
+    return n_tiles <= _MOST_N_TILES and layout.end <= gpu(problem).shared_bytes_per_block
+
+
+def grouped_queries(problem: Problem) -> tuple[int, ...]:
+    """How the query pass saves them: by dilation group, so that a halo's columns are contiguous."""
+    groups = (window.dilation for window in problem.windows)
+    positions = (window.group_length() for window in problem.windows)
+    return (problem.batches, problem.heads, *groups, *positions)
+
+
+def can_save_scores(problem: Problem) -> bool:
+    """Where P and dS are smaller than Q, they take less traffic than the K and V they spare."""
+    if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE:
+        return False
+    queries, q = variant_of(problem, "query_gradient", saves_scores=True), problem["q"]
+    if not is_short_panel(problem, queries.box) or queries.saved_bytes >= token_bytes(problem):
+        return False
+    saved_bytes = prod(grouped_queries(problem)) * queries.saved_bytes
+    if saved_bytes >= prod(q.shape) * q.dtype.itemsize or not fits(problem, queries):
+        return False
+    if q.dtype == torch.float32:  # apply_scores.cu holds sums for each row of a window
+        return q.is_packed and problem.windows[0].size * problem.dim <= _MOST_KEY_SUMS
+    return fits(problem, variant_of(problem, "key_gradient", saves_scores=True))

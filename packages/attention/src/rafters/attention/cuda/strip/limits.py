@@ -3,17 +3,15 @@
 from math import prod
 
 from rafters.attention.cuda.strip import arguments
-from rafters.attention.cuda.strip.layout import largest_box, layout_of, least_staged, record_bytes
-from rafters.attention.cuda.strip.variants import KERNELS, Kernel, panel_n_tiles, variant_of
+from rafters.attention.cuda.strip.layout import fits, grouped_queries, record_bytes
+from rafters.attention.cuda.strip.variants import KERNELS, variant_of
 from rafters.attention.problem import Problem
 from rafters.core.backend import gpu
 from rafters.core.tuning import tuning
 
 _DIMS = (32, 64, 128)
-_MOST_N_TILES = 32  # a bit for each, in one word
 _MOST_TOKENS = 2**30
 _LONGEST_WINDOW = 256
-_ONE_TILE = (1, 1, 1)
 
 
 def refusal(problem: Problem) -> str | None:
@@ -22,10 +20,10 @@ def refusal(problem: Problem) -> str | None:
         return "it takes no key_mask and no additional keys"
     if problem.dim not in _DIMS or problem.value_dim != problem.dim:
         return "it needs one head dim of 32, 64 or 128 for query, key and value"
-    if prod(arguments.statistics_shape(problem)[:-1]) > _MOST_TOKENS or _spans_too_far(problem):
+    if prod(grouped_queries(problem)) > _MOST_TOKENS or _spans_too_far(problem):
         return "its offsets have 32 bits, which these tensors exceed"
     is_short = max(window.size for window in problem.windows) <= _LONGEST_WINDOW
-    if not (is_short and all(_fits(problem, kernel) for kernel in KERNELS)):
+    if not (is_short and all(fits(problem, variant_of(problem, kernel)) for kernel in KERNELS)):
         return "the halo of this window is too large for it"
     return None
 
@@ -39,16 +37,10 @@ def _spans_too_far(problem: Problem) -> bool:
     return any(span >= 2**32 for span in spans)
 
 
-def _fits(problem: Problem, kernel: Kernel) -> bool:
-    variant = variant_of(problem, kernel)
-    layout = layout_of(problem, variant, _ONE_TILE, least_staged(problem, variant, _ONE_TILE))
-    n_tiles = panel_n_tiles(problem, largest_box(problem, variant))
-    return n_tiles <= _MOST_N_TILES and layout.end <= gpu(problem).shared_bytes_per_block
-
-
 def is_preferred(problem: Problem, yields_sooner: bool) -> bool:
     """While shared memory holds a few warps' boxes: twice as many if it `yields_sooner`."""
     tuned = tuning(problem.gpu, "strip_attention")
-    box_bytes = prod(variant_of(problem, "forward").inner_box) * record_bytes(problem)
+    variant = variant_of(problem, "forward")
+    box_bytes = prod(variant.inner_box) * record_bytes(problem, variant)
     is_roomy = (tuned.min_boxes << yields_sooner) * box_bytes <= gpu(problem).shared_bytes_per_block
     return is_roomy and all(problem[name].is_packed for name in "qkv")

@@ -93,3 +93,14 @@ struct OwnTileLoader {
     prefetch_l2(chunk(iter, 1, first, 0));
   }
 };
+
+// In the place of a tensor that saved scores make unnecessary.
+struct NoLoader {
+  __device__ NoLoader(const HaloBuffer&, const char*, const Strides&) {}
+  __device__ OwnTile take() { return {}; }
+  __device__ void prefetch() {}
+  __device__ void refill() {}
+};
+
+template <bool PACKED, int SLOT>
+using LoaderUnlessSaved = conditional_t<SAVED_SCORES, NoLoader, OwnTileLoader<PACKED, SLOT>>;

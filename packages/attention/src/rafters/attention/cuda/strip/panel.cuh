@@ -1,65 +1,40 @@
 // A warp's box is cut into panels of up to 32 n-tiles: 8 columns through all of the box's rows, or
 // a sequence's whole box. This file gives a panel's scores their bias and their mask.
 #pragma once
+#include "logits.cuh"
 #include "own_tile.cuh"
 
-// The relative position bias of the block's head, in shared memory behind the halo. It is indexed
-// by the other token's position less the own token's.
-struct Bias {
-  static constexpr int WIDTH = 2 * Axis<COLUMNS>::SIZE - 1, HEIGHT = 2 * Axis<MIDDLE>::SIZE - 1;
-  static constexpr int PLANE = HEIGHT * WIDTH, ENTRIES = (2 * Axis<ROWS>::SIZE - 1) * PLANE;
-  static constexpr int N_TILE_STEP = IS_SEQUENCE ? 8 : PLANE;  // entries between two n-tiles
-  // RUN n-tiles share one bounds check, and so may read unused entries beyond both ends.
+// Reads the bias table along a panel. RUN n-tiles share one bounds check, and so may read unused
+// entries beyond both ends.
+struct PanelBias {
+  static constexpr int N_TILE_STEP = IS_SEQUENCE ? 8 : Bias::PLANE;  // entries between two n-tiles
   static constexpr int RUN = BIAS_RUN, MARGIN = (RUN - 1) * N_TILE_STEP + 4;
-
-  __device__ static float* table(const Arguments& arguments) {
-    return reinterpret_cast<float*>(shared_memory + arguments.bias_start);
-  }
 
   // `n_tile` may be -1. Pairs outside the window get an arbitrary value.
   __device__ static float read(const Arguments& arguments, int entry, int n_tile, int c) {
     const int in_run = (n_tile + 1) % RUN;
     const u32 first = 4 * (entry + MARGIN) + 4 * (n_tile - in_run) * N_TILE_STEP;
-    const char* start = reinterpret_cast<const char*>(table(arguments) - MARGIN);
-    const char* run = start + min(first, 4 * (MARGIN + ENTRIES - 1));
+    const char* start = reinterpret_cast<const char*>(Bias::table(arguments) - MARGIN);
+    const char* run = start + min(first, 4 * (MARGIN + Bias::ENTRIES - 1));
     return reinterpret_cast<const float*>(run)[in_run * N_TILE_STEP + c * 4];
-  }
-
-  // By the whole block, before a barrier.
-  __device__ static void stage(const Tensors& tensors, const Arguments& arguments, int head) {
-    if constexpr (BIASED) {
-#pragma unroll 2
-      for (u32 i = threadIdx.x; i < ENTRIES; i += blockDim.x) {
-        const char* entry = tensors.rpb + head * arguments.rpb_head +
-                            i / PLANE * arguments.rpb_axes[ROWS] +
-                            i / WIDTH % HEIGHT * arguments.rpb_axes[MIDDLE] +
-                            i % WIDTH * arguments.rpb_axes[COLUMNS];
-        table(arguments)[OWNS_KEYS ? ENTRIES - 1 - i : i] =
-            ld_global<1>(reinterpret_cast<const BiasType*>(entry))[0];
-      }
-    }
   }
 };
 
 struct Panel {
-  SmemIterator iterator;
+  HaloIterator iterator;
   u32 visible[4];  // by [2 r + c], as the scores: a bit for each n-tile
   int entry;       // of the bias, for this lane's first score
 
-  // Scales, biases and masks the next N n-tiles, but leaves out the `folded_scale`. All kernels
-  // round a logit alike, so that the backward finds a huge one equal to its lse.
+  // Scales, biases and masks the next N n-tiles.
   template <int N>
   __device__ void make_logits(float (&scores)[N][4], const Arguments& arguments) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int n = 0; n < N; ++n) {
-        float logit = scores[n][i];
-        if constexpr (BIASED) {
-          logit = fmaf(logit, arguments.scale, Bias::read(arguments, entry, n - i / 2, i % 2));
-        } else if constexpr (!FOLD_SCALE) {
-          logit = __fmul_rn(logit, arguments.scale);
-        }
+        const float logit = logit_of(scores[n][i], arguments, [&] {
+          return PanelBias::read(arguments, entry, n - i / 2, i % 2);
+        });
         scores[n][i] = visible[i] >> n & 1 ? logit : -infinity();
       }
     }
@@ -68,22 +43,11 @@ struct Panel {
   template <int N>
   __device__ void advance() {
     iterator.advance<N>();
-    entry += N * Bias::N_TILE_STEP;
+    entry += N * PanelBias::N_TILE_STEP;
 #pragma unroll
     for (u32& bits : visible) bits >>= N % 32;
   }
 };
-
-// With FOLD_SCALE the scale is positive, and is applied in the exponent's FMA.
-__device__ inline float folded_scale(const Arguments& arguments) {
-  return FOLD_SCALE ? arguments.scale : 1;
-}
-
-// e^(logit - lse). The difference comes first, as it is exact where it matters. For that, a folded
-// scale must be a power of two.
-__device__ inline float probability(float logit, float lse, const Arguments& arguments) {
-  return ex2_approx(fmaf(logit, folded_scale(arguments), -lse) * float(LOG2_E));
-}
 
 // The box of staged tokens that a warp reads. Its tile must lie on the grid.
 struct Box {
@@ -105,7 +69,7 @@ struct Box {
     for (int r = 0; r < 2; ++r) {
       const Range down = strip.rows.window(strip.own_row(buffer.now, r));
       const u32 visible =
-          IS_SEQUENCE ? ~0u : bits({down.first - rows.first, down.end - rows.first});
+          IS_SEQUENCE ? ~0u : bits_of({down.first - rows.first, down.end - rows.first});
       visible_rows[r] = visible & all_if(strip.exists(buffer.now, r));
     }
   }
@@ -118,7 +82,7 @@ struct Box {
     const int y = middle.first + (strip.middle.EXISTS ? index / across() : 0);
     const int x = columns.first + (strip.middle.EXISTS ? index % across() : index) * 8;
     const u32 first = buffer.offset(rows.first, y, x) + strip.d_split * SPLIT_BYTES;
-    Panel panel = {SmemIterator(first, strip.arguments)};
+    Panel panel = {HaloIterator(first, strip.arguments.row_bytes, strip.arguments.buffer_bytes)};
     panel.entry = Bias::ENTRIES / 2 + (rows.first - strip.own_row(buffer.now, 0)) * Bias::PLANE +
                   (y - strip.own_middle()) * Bias::WIDTH + x + quad_lane() - strip.own_column(0);
     const bool sees_middle = strip.middle.window(strip.own_middle()).contains(y);
@@ -128,7 +92,7 @@ struct Box {
       const Range along = strip.columns.window(strip.own_column(i / 2));
       const Range n_tiles = {(along.first - column + 7) >> 3, (along.end - column + 7) >> 3};
       const u32 visible =
-          IS_SEQUENCE ? bits(n_tiles) : all_if(along.contains(column) & sees_middle);
+          IS_SEQUENCE ? bits_of(n_tiles) : all_if(along.contains(column) & sees_middle);
       panel.visible[i] = visible & visible_rows[i / 2];
     }
     return panel;
@@ -138,8 +102,4 @@ struct Box {
   __device__ u32 across() const { return u32(OWNS_KEYS ? columns.size() : Axis<COLUMNS>::BOX) / 8; }
 
   __device__ static u32 all_if(bool condition) { return -u32(condition); }
-
-  __device__ static u32 bits(Range span) {
-    return __funnelshift_lc(0, ~0u, span.first) & ~__funnelshift_lc(0, ~0u, span.end);
-  }
 };

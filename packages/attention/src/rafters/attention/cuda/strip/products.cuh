@@ -10,7 +10,8 @@
 #pragma once
 #include <rafters/ptx/mma.cuh>
 
-#include "split_d.cuh"
+#include "../window.cuh"
+#include "operands.cuh"
 
 constexpr bool IS_FLOAT = is_same<T, float>;
 using Chunk = Pack<T, 16 / sizeof(T)>;
@@ -19,16 +20,21 @@ constexpr int QUAD_BYTES = 4 * Chunk::BYTES;
 constexpr int SPLIT_BYTES = TOKEN_BYTES / D_SPLITS;  // of one token, in one warp
 constexpr int CHUNKS = SPLIT_BYTES / QUAD_BYTES;     // of one token, in one lane
 
-// A staged token's record: its two tensors (K and V, or Q and dO), then 16 bytes that avoid bank
-// conflicts, and that hold a query's statistics.
+// A staged token's record: its two tensors (K and V, or Q and dO), then an odd multiple of 16
+// bytes, which avoids bank conflicts, and holds what was saved of a query.
 constexpr int FIRST = 0, SECOND = TOKEN_BYTES, SPARE = 2 * TOKEN_BYTES;
-constexpr int RECORD_BYTES = SPARE + 16;
+constexpr int RECORD_BYTES = SPARE + SPARE_BYTES;
 
 __device__ inline int quad_index() { return lane_index() / 4; }
 __device__ inline int quad_lane() { return threadIdx.x % 4; }
 
 // 0, 4, 1, 5, ...: neighbours in this order lie half of the banks apart.
 __device__ inline int interleaved(int i) { return i / 2 + i % 2 * 4; }
+
+// A word with these bits set. The range may pass both of its ends, but its own are not negative.
+__device__ inline u32 bits_of(Range span) {
+  return __funnelshift_lc(0, ~0u, span.first) & ~__funnelshift_lc(0, ~0u, span.end);
+}
 
 // The 16 bytes number `chunk` of the token at `offset`, in a tensor whose rows are not packed.
 __device__ inline Chunk gather_chunk(const char* tensor, const Strides& strides, u32 offset,
@@ -37,7 +43,7 @@ __device__ inline Chunk gather_chunk(const char* tensor, const Strides& strides,
   return ld_global_strided<Chunk::SIZE>(element<T>(tensor, offset), strides.channel);
 }
 
-// Wraps an offset around the circular halo buffer. It must be below twice the buffer's size.
+// Wraps an offset around a circular buffer. It must be below twice the buffer's size.
 __device__ inline u32 wrapped(u32 offset, u32 buffer_bytes) {
   return min(offset, offset - buffer_bytes);
 }
@@ -55,13 +61,15 @@ struct OwnTile {
   }
 };
 
-// Steps from n-tile to n-tile: down the halo buffer's rows, or along a sequence.
+// Steps from n-tile to n-tile: to the next 8 records if they are ADJACENT, and else down the rows
+// of a circular buffer.
+template <bool ADJACENT>
 struct SmemIterator {
   u32 direct, transposed;  // this lane's offsets, for `mma_nt` and for `Accumulator::add`
   u32 row_bytes, buffer_bytes;
 
-  __device__ SmemIterator(u32 n_tile, const Arguments& arguments)
-      : row_bytes(arguments.row_bytes), buffer_bytes(arguments.buffer_bytes) {
+  __device__ explicit SmemIterator(u32 n_tile, u32 row_bytes = 0, u32 buffer_bytes = 0)
+      : row_bytes(row_bytes), buffer_bytes(buffer_bytes) {
     const int lane = lane_index();
     direct = n_tile + interleaved(quad_index()) * RECORD_BYTES + quad_lane() * 16;
     if constexpr (IS_FLOAT) {
@@ -73,7 +81,7 @@ struct SmemIterator {
   }
 
   __device__ u32 after(u32 offset, int n_tiles) const {
-    if constexpr (IS_SEQUENCE) return offset + n_tiles * 8 * RECORD_BYTES;
+    if constexpr (ADJACENT) return offset + n_tiles * 8 * RECORD_BYTES;
     return wrapped(offset + n_tiles * row_bytes, buffer_bytes);
   }
 
@@ -107,6 +115,24 @@ struct Operand {
       }
     }
   }
+
+  // One instruction less for each word. The low part then has 13 bits, and loses the last two, so
+  // the other operand must be rounded.
+  __device__ static Operand truncated(const u32 (&words)[4]) {
+    Operand x = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int i = 0; i < 4 * IS_FLOAT; ++i) {
+      // ptxas would drop a constant mask, as `mma` truncates too, and then copy each word twice.
+      x.high[i] = words[i] & (0xffffe000 | blockIdx.z);
+      x.low[i] = __float_as_uint(__uint_as_float(words[i]) - __uint_as_float(x.high[i]));
+    }
+    return x;
+  }
+
+  template <bool TRUNCATED>
+  __device__ static Operand of(const u32 (&words)[4]) {
+    return TRUNCATED ? truncated(words) : Operand(words[0], words[1], words[2], words[3]);
+  }
 };
 
 // Two k-steps. With the operands swapped, OWNS_KEYS adds the same terms in the same order, so all
@@ -132,10 +158,10 @@ __device__ inline void add_product(float (&sums)[4], const Operand (&a)[2], cons
 }
 
 // `other(n, i)` is this lane's chunk i of n-tile n.
-template <int N, class Other>
+template <bool TRUNCATED = false, int N, class Other>
 __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
 #pragma unroll
-  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = 0;
+  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = IS_FLOAT ? -0.f : 0;  // -0 + x is x
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i) {
     const u32 *x = own.chunks[0][i].words, *y = own.chunks[1][i].words;
@@ -143,27 +169,28 @@ __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero,
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const Chunk b = other(n, i);
-      add_product(scores[n], a, {b.words[0], b.words[1], b.words[2], b.words[3]});
+      add_product(scores[n], a, Operand::of<TRUNCATED>(b.words));
     }
   }
 }
 
 // own x staged^T, over N n-tiles of the staged TENSOR: S = Q K^T, for one.
-template <int TENSOR, int N>
-__device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const SmemIterator& iterator) {
+template <int TENSOR, bool TRUNCATED = false, int N>
+__device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const auto& iterator) {
   u32 offsets[N] = {iterator.direct};
 #pragma unroll
   for (int n = 1; n < N; ++n) offsets[n] = iterator.after(offsets[n - 1], 1);
-  mma_nt_with(scores, own, iterator.direct >> 31,
-              [&](int n, int i) { return staged_chunk(offsets[n], TENSOR + i * QUAD_BYTES); });
+  mma_nt_with<TRUNCATED>(scores, own, iterator.direct >> 31, [&](int n, int i) {
+    return staged_chunk(offsets[n], TENSOR + i * QUAD_BYTES);
+  });
 }
 
 // The dot product of each token of `a` with the same token of `b`, rounded as in `mma_nt`.
-__device__ inline void row_dots(float (&results)[2], const OwnTile& a, const OwnTile& b,
-                                SplitD& split_d) {
+// `add_splits` completes sums that cover only a part of the head dim.
+__device__ void row_dots(float (&results)[2], const OwnTile& a, const OwnTile& b, auto add_splits) {
   float scores[2][4];
   mma_nt_with(scores, a, 0, [&](int r, int i) { return b.chunks[r][i]; });
-  split_d.add(scores);
+  add_splits(scores);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float diagonal = quad_index() % 2 ? scores[r][2 * r + 1] : scores[r][2 * r];
@@ -171,19 +198,22 @@ __device__ inline void row_dots(float (&results)[2], const OwnTile& a, const Own
   }
 }
 
+// Two scores in 16 bits, as a word of an operand.
+__device__ inline u32 pair(const float* two) { return Pack<T, 2>::from({two[0], two[1]}).words[0]; }
+
 // Accumulates P x staged, for each own token: O += P V, for one.
 struct Accumulator {
   static constexpr int CHANNEL_TILES = D / D_SPLITS / 8;
 
   float values[CHANNEL_TILES][4] = {};
 
-  template <int TENSOR, int N>
-  __device__ void add(const float (&p)[N][4], const SmemIterator& iterator) {
+  template <int TENSOR, bool TRUNCATED = false, int N>
+  __device__ void add(const float (&p)[N][4], const auto& iterator) {
     u32 offset = iterator.transposed;
 #pragma unroll
     for (int n = 0; n < N; n += 2, offset = iterator.after(offset, 2)) {
       if constexpr (IS_FLOAT) {
-        add_floats<TENSOR>(p[n], p[n + 1], offset, iterator.after(offset, 1));
+        add_floats<TENSOR, TRUNCATED>(p[n], p[n + 1], offset, iterator.after(offset, 1));
       } else {
         add_16bit(p[n], p[n + 1], offset + TENSOR);
       }
@@ -204,10 +234,6 @@ struct Accumulator {
   }
 
  private:
-  __device__ static u32 pair(const float* two) {
-    return Pack<T, 2>::from({two[0], two[1]}).words[0];
-  }
-
   __device__ void add_16bit(const float (&x)[4], const float (&y)[4], u32 offset) {
     const u32 a[4] = {pair(x), pair(x + 2), pair(y), pair(y + 2)};
 #pragma unroll
@@ -219,7 +245,7 @@ struct Accumulator {
     }
   }
 
-  template <int TENSOR>
+  template <int TENSOR, bool TRUNCATED>
   __device__ void add_floats(const float (&x)[4], const float (&y)[4], u32 first, u32 second) {
     const auto bits = [](float value) { return __float_as_uint(value); };
     const Operand a[2] = {{bits(x[0]), bits(x[2]), bits(x[1]), bits(x[3])},
@@ -233,7 +259,9 @@ struct Accumulator {
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        add_product(values[i + j], a, {b[0].words[j], b[1].words[j], b[2].words[j], b[3].words[j]});
+        add_product(
+            values[i + j], a,
+            Operand::of<TRUNCATED>({b[0].words[j], b[1].words[j], b[2].words[j], b[3].words[j]}));
       }
     }
   }

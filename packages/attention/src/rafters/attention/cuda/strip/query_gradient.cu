@@ -1,8 +1,11 @@
-// The first half of the backward: dQ, each query's lse and delta, and parts of the bias gradient.
+// The backward's query pass: dQ, parts of the bias gradient, and what the key pass needs.
 //
 // Its work is split as the forward's, and it has the same bounds. With the lse known it uses each
-// score once, so a warp holds only STEP_TILES n-tiles at a time.
+// score once, so a warp holds only STEP_TILES n-tiles at a time. If its registers hold the
+// WHOLE_BOX, it takes delta from that instead, and does not read O.
+// With SAVED_SCORES it leaves P and dS for the key pass, and else each query's lse and delta.
 #include "bias_gradient.cuh"
+#include "saved_scores.cuh"
 
 // Two panels each keep their own sums of the bias gradient. More than two share one set.
 constexpr int SETS = BIAS_GRADIENT && Box::PANELS == 2 ? 2 : 1;
@@ -19,7 +22,54 @@ struct LseInputs {
     lse = scalar(tensors.lse, strip.arguments.lse);
     if (LSE_GRADIENT) grad_lse = scalar(tensors.grad_lse, strip.arguments.grad_lse);
   }
+
+  // A query without keys gets an lse that makes every probability 0.
+  __device__ LseInputs guarded() const {
+    return lse != -infinity() ? *this : LseInputs{infinity(), 0};
+  }
 };
+
+// Of a box that is one panel. They pass through shared memory, so that whole sectors are written.
+template <int N>
+__device__ void save_scores(const float (&p)[N][4], const float (&ds)[N][4], const Box& box,
+                            const Panel& panel, const SplitD& split_d) {
+  const Strip& strip = box.buffer.strip;
+  char* slots = split_d.scratch() + quad_index() * SAVED_BYTES;
+#pragma unroll
+  for (int turn = 0; turn < 2 / D_SPLITS; ++turn) {
+    const int r = D_SPLITS > 1 ? strip.d_split : turn;  // two warps take 8 queries each
+    const auto of_query = [&](const float (&x)[4], int c) {
+      return D_SPLITS > 1 ? select(r, x[2 + c], x[c]) : x[2 * turn + c];
+    };
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const int column = box.columns.first + quad_lane() + 4 * c;
+        const u32 offset = slot_offset(box.rows.first + n, column);
+        const Slot slot = Slot::from({of_query(p[n], c), of_query(ds[n], c)});
+        const u32 visible = r * panel.visible[2 + c] + !r * panel.visible[c];
+        const u32 address = shared_address(slots) + offset;
+        if (visible >> n & 1) {
+          IS_FLOAT ? st_shared(address, slot.words[0] | u64(slot.words[IS_FLOAT]) << 32)
+                   : st_shared(address, slot.words[0]);
+        }
+      }
+    }
+    __syncwarp();
+    const u32 first = strip.own_offset(strip.arguments.saved, box.buffer.now, r, quad_lane());
+    Chunk* target = element<Chunk>(box.buffer.tensors.saved, first);
+#pragma unroll
+    for (int i = 0; i < SAVED_BYTES / 16; i += 4) {
+      const int chunk = min(i + quad_lane(), SAVED_BYTES / 16 - 1);
+      st_global_if(strip.exists(box.buffer.now, r) & (chunk == i + quad_lane()),
+                   reinterpret_cast<T*>(target + i),
+                   staged_chunk(slots - shared_memory, chunk * 16));
+    }
+  }
+  __syncwarp();
+}
 
 struct QueryGradient {
   const OwnTile q, grad;
@@ -28,19 +78,22 @@ struct QueryGradient {
   float lse[2], delta[2];
   Accumulator dq;
 
-  // Computes delta = dO . O - dlse, and stores it with the lse for the key pass. A query without
-  // keys gets an lse that makes every probability 0.
-  __device__ void share_statistics(const OwnTile& out, const LseInputs& lse_inputs,
-                                   const HaloBuffer& buffer) {
-    row_dots(delta, grad, out, split_d);
+  // Of the query that this lane has the `LseInputs` of.
+  __device__ void save_statistics(float own_lse, float own_delta, const HaloBuffer& buffer) const {
     const int r = quad_lane() % 2;
-    const bool has_keys = lse_inputs.lse != -infinity();
-    const float own_lse = has_keys ? lse_inputs.lse : infinity();
-    const float own_delta = (r ? delta[1] : delta[0]) - (has_keys ? lse_inputs.grad_lse : 0);
-    const u32 offset = strip.own_offset(strip.arguments.statistics, buffer.now, r);
+    const u32 offset = strip.own_offset(strip.arguments.saved, buffer.now, r);
     st_global_if((strip.first_chunk() < 2) & strip.exists(buffer.now, r),
-                 element<float, 8>(buffer.tensors.statistics, offset),
+                 element<float, 8>(buffer.tensors.saved, offset),
                  Pack<float, 2>::from({own_lse, own_delta}));
+  }
+
+  // delta = dO . O - dlse.
+  __device__ void find_delta(const OwnTile& out, const LseInputs& inputs,
+                             const HaloBuffer& buffer) {
+    row_dots(delta, grad, out, [&](float (&sums)[2][4]) { split_d.add(sums); });
+    const float own_lse = inputs.lse;
+    const float own_delta = (quad_lane() % 2 ? delta[1] : delta[0]) - inputs.grad_lse;
+    save_statistics(own_lse, own_delta, buffer);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       lse[i] = __shfl_sync(FULL_MASK, own_lse, i, 4);
@@ -82,6 +135,45 @@ struct QueryGradient {
     }
     if constexpr (REST > 0) add<REST>(panel, Box::N_TILES - REST, bias);
   }
+
+  // The same for a WHOLE_BOX whose dP is known, with delta = P . dP - dlse. P's sum is 1 but for
+  // the rounding of the lse, which would spoil the cancellation in dP - delta.
+  template <int N>
+  __device__ void add_all(float (&dscores)[N][4], const Box& box, const LseInputs& inputs,
+                          BiasSums& bias, auto refill) {
+    const Panel panel = box.panel(0);
+    float scores[N][4];
+    mma_nt<FIRST>(scores, q, panel.iterator);
+    split_d.add_in_turns(scores);
+    panel.make_logits(scores, strip.arguments);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      lse[r] = __shfl_sync(FULL_MASK, inputs.lse, r, 4);
+      float dot = 0, sum = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * N; ++i) {
+        float& p = scores[i / 2][2 * r + i % 2];
+        p = probability(p, lse[r], strip.arguments);
+        dot = fmaf(p, dscores[i / 2][2 * r + i % 2], dot), sum += p;
+      }
+      delta[r] = warp_sum<4>(dot) * rcp_approx(fmaxf(warp_sum<4>(sum), 1e-30f));
+      if constexpr (LSE_GRADIENT) delta[r] -= __shfl_sync(FULL_MASK, inputs.grad_lse, r, 4);
+    }
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) dscores[n][i] = scores[n][i] * (dscores[n][i] - delta[i / 2]);
+      if constexpr (BIAS_GRADIENT) bias.add(n, dscores[n]);
+    }
+    if constexpr (SAVED_SCORES) {
+      save_scores(scores, dscores, box, panel, split_d);
+    } else {
+      save_statistics(inputs.lse, quad_lane() % 2 ? delta[1] : delta[0], box.buffer);
+    }
+    refill();
+    // A branch that is always taken, or ptxas would put the refill behind the bias gradient's sums.
+    if (IS_FLOAT || !BIAS_GRADIENT || gridDim.y == 1) dq.add<FIRST, true>(dscores, panel.iterator);
+  }
 };
 
 extern "C" __global__ void __maxnreg__(REGISTERS)
@@ -92,15 +184,16 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   pdl_launch_dependents();
   HaloBuffer buffer(strip, tensors);
   OwnTileLoader<true, 0> grads(buffer, tensors.grad, arguments.grad);
-  OwnTileLoader<OUT_PACKED, 1> outs(buffer, tensors.out, arguments.out);
-  OwnTileLoader<Q_PACKED, 2> queries(buffer, tensors.q, arguments.q);
+  conditional_t<WHOLE_BOX, NoLoader, OwnTileLoader<OUT_PACKED, 2>> outs(buffer, tensors.out,
+                                                                        arguments.out);
+  OwnTileLoader<Q_PACKED, 1> queries(buffer, tensors.q, arguments.q);
   const auto refill = [&] { grads.refill(), outs.refill(), queries.refill(); };
   LseInputs lse_inputs;
   lse_inputs.read(tensors, strip, buffer.now);
   Bias::stage(tensors, arguments, strip.head);
   BiasSums bias[SETS];
   if constexpr (BIAS_GRADIENT) BiasSums::clear_tables(arguments);
-  SplitD split_d(arguments, strip.d_split);
+  SplitD split_d(arguments);
   for (;; buffer.advance()) {
     if (BIAS_GRADIENT && SETS == Box::PANELS && strip.is_busy(buffer.now)) {
 #pragma unroll
@@ -109,14 +202,28 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     buffer.enter();
     const OwnTile q = queries.take().rearranged(), grad = grads.take().rearranged();
     QueryGradient gradient = {q, grad, split_d, strip};
-    gradient.share_statistics(outs.take(), lse_inputs, buffer);
+    const LseInputs inputs = lse_inputs.guarded();
+    if constexpr (!WHOLE_BOX) gradient.find_delta(outs.take(), inputs, buffer);
     grads.prefetch(), outs.prefetch(), queries.prefetch();
     if (buffer.has_next()) lse_inputs.read(tensors, strip, buffer.next);
+    float dscores[Box::N_TILES][4];
+    const auto find_dscores = [&] {
+      // A key pass that computes dP again must get the same bits, or delta would not cancel.
+      mma_nt<SECOND, SAVED_SCORES>(dscores, grad, Box(buffer).panel(0).iterator);
+      split_d.add_in_turns(dscores);
+    };
+    if (ALTERNATES && strip.is_busy(buffer.now)) find_dscores();
+    buffer.switch_to_keys();
     if (strip.is_busy(buffer.now)) {
       const Box box(buffer);
+      if constexpr (WHOLE_BOX) {
+        if constexpr (!ALTERNATES) find_dscores();
+        gradient.add_all(dscores, box, inputs, bias[0], refill);
+      } else {
 #pragma unroll SETS
-      for (int i = 0; i < Box::PANELS; ++i) gradient.add(box.panel(i), bias[i % SETS]);
-      refill();
+        for (int i = 0; i < Box::PANELS; ++i) gradient.add(box.panel(i), bias[i % SETS]);
+        refill();
+      }
       const float scale = arguments.scale;
       strip.write(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
     } else {

@@ -8,11 +8,14 @@ struct SplitD {
 
   u32 outbox, inbox, barrier;
 
-  __device__ SplitD(const Arguments& arguments, int d_split) {
-    const int tile = warp_index() / 2;
-    const u32 pair = arguments.split_d_start + tile * 2 * BYTES + lane_index() * 16;
-    outbox = pair + d_split * BYTES, inbox = pair + !d_split * BYTES, barrier = 1 + tile;
+  __device__ explicit SplitD(const Arguments& arguments) {
+    const u32 first = arguments.split_d_start + lane_index() * 16;
+    outbox = first + warp_index() * BYTES, inbox = first + (warp_index() ^ 1) * BYTES;
+    barrier = 1 + warp_index() / 2;
   }
+
+  // BYTES that are this warp's alone until its next exchange.
+  __device__ char* scratch() const { return shared_memory + (outbox - lane_index() * 16); }
 
   // Each warp next writes where it has just read, so one barrier per exchange is enough.
   template <int N, class... More>
@@ -28,12 +31,22 @@ struct SplitD {
     }
   }
 
+  // For more n-tiles than one exchange holds.
+  template <int N, int DONE = 0>
+  __device__ void add_in_turns(float (&scores)[N][4]) {
+    if constexpr (D_SPLITS > 1 && DONE < N) {
+      constexpr int COUNT = N - DONE < EXCHANGED_TILES ? N - DONE : EXCHANGED_TILES;
+      add(reinterpret_cast<float (&)[COUNT][4]>(scores[DONE]));
+      add_in_turns<N, DONE + COUNT>(scores);
+    }
+  }
+
  private:
   template <int N>
   __device__ void send(const float (&scores)[N][4], int& index) const {
 #pragma unroll
     for (const auto& s : scores) {
-      reinterpret_cast<float4*>(shared_memory + outbox)[WARP * index++] = {s[0], s[1], s[2], s[3]};
+      st_shared(shared_address(shared_memory) + outbox + WARP * 16 * index++, s);
     }
   }
 

@@ -66,10 +66,13 @@ def block_shapes(problem: Problem, variant: Variant) -> list[Triple]:
     return [x for x in itertools.product(*map(sorted, even_counts)) if prod(x) <= most]
 
 
-def _most_tiles(variant: Variant) -> int:
+def most_warps(registers: int) -> int:
     """That an SM's registers hold."""
-    warps = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(variant.registers, 8))
-    return warps // variant.d_splits
+    return SCHEDULERS * (_REGISTERS_PER_LANE // round_up(registers, 8))
+
+
+def _most_tiles(variant: Variant) -> int:
+    return most_warps(variant.registers) // variant.d_splits
 
 
 def splitter(
@@ -84,7 +87,7 @@ def splitter(
     blocks = tuple(map(ceil_div, total, most))
     tiles = tuple(map(ceil_div, total, blocks))
     rows, *plane = least_staged(problem, variant, tiles)
-    row_bytes = prod(plane) * record_bytes(problem)
+    row_bytes = prod(plane) * record_bytes(problem, variant)
     other_bytes = layout_of(problem, variant, tiles, (0,)).end
     room = (target.shared_bytes_per_block - other_bytes) // row_bytes
     groups = own_heads(problem, variant) * prod(window.dilation for window in problem.windows)
@@ -92,7 +95,12 @@ def splitter(
     threads = prod(tiles) * variant.d_splits * WARP
 
     def split(prefetch: int, waves: int) -> Split:
-        spare = lift(min, (0, tiles[0] * variant.tile[0], rows)[prefetch], rows, room - rows)
+        spare = lift(
+            min,
+            (0, tiles[0] * variant.tile[0], rows)[prefetch * (not variant.alternates)],
+            rows,
+            room - rows,
+        )
         fitting = lift(target.blocks_per_sm, threads, 1, (rows + spare) * row_bytes + other_bytes)
         resident = lift(min, fitting, _most_tiles(variant) // prod(tiles))
         parts = lift(clamp, waves * resident * target.sm_count // strips, 1, steps)

@@ -5,6 +5,7 @@
 #pragma once
 #include "axis.cuh"
 #include "products.cuh"
+#include "split_d.cuh"
 
 struct Iteration {
   int image, step;

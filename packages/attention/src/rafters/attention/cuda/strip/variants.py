@@ -9,7 +9,7 @@ import torch
 
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
-from rafters.core.integers import round_up
+from rafters.core.integers import ceil_div, round_up
 from rafters.core.symbolic import lift, specialized
 
 Kernel = Literal["forward", "query_gradient", "key_gradient"]
@@ -25,7 +25,9 @@ _TILES = {
     2: [(4, 1, 4), (8, 1, 2), (2, 1, 8)],
     3: [(4, 2, 2), (2, 2, 4), (2, 4, 2), (4, 1, 4), (8, 1, 2), (2, 1, 8), (4, 4, 1)],
 }
-_OWN_TENSORS = {"forward": 1, "query_gradient": 3, "key_gradient": 2}
+_OWN_TENSORS = {"forward": (1, 1), "query_gradient": (3, 2), "key_gradient": (2, 0)}
+_SECTOR_BYTES = 32
+_MOST_HELD_N_TILES = 14
 _LARGEST_SPLIT_BYTES = 256
 
 _T = TypeVar("_T")
@@ -43,6 +45,9 @@ class Variant:
     stages_own: bool  # whether own tiles are prefetched into shared memory
     bias_run: int  # how many n-tiles share a bounds check of the bias; more need wider margins
     sums_bias_gradient: bool
+    score_bytes: int  # of a query's P and dS, if the query pass saves them for the key pass
+    holds_whole_box: bool  # whether the query pass keeps all its scores in registers
+    alternates: bool  # whether it loads keys while it reads values, and the reverse
 
     @property
     def owns_keys(self) -> bool:
@@ -50,11 +55,32 @@ class Variant:
 
     @property
     def own_slots(self) -> int:
-        return _OWN_TENSORS[self.kernel] * self.stages_own
+        return self.own_tensors * self.stages_own
+
+    @property
+    def own_tensors(self) -> int:
+        """How many it reads of its own tokens."""
+        return _OWN_TENSORS[self.kernel][self.score_bytes > 0 or self.holds_whole_box]
+
+    @property
+    def saved_bytes(self) -> int:
+        """Of a query in global memory: its scores in whole sectors, or its lse and delta."""
+        return round_up(self.score_bytes, _SECTOR_BYTES) or 8
+
+    @property
+    def spare_bytes(self) -> int:
+        """After a staged token's two tensors. An odd multiple of 16 avoids bank conflicts."""
+        return round_up(self.score_bytes * self.owns_keys, 16) | 16
 
     @property
     def exchanged_tiles(self) -> int:
         """How many n-tiles of scores two warps that split the head dim exchange at a time."""
+        if self.score_bytes:  # the query pass also gathers the scores of 8 queries there
+            return (
+                0
+                if self.owns_keys
+                else max(4 * (self.d_splits > 1), ceil_div(self.saved_bytes, 64))
+            )
         return self.step_tiles * (1 if self.kernel == "forward" else 2) * (self.d_splits > 1)
 
 
@@ -75,6 +101,11 @@ def panel_n_tiles(problem: Problem, box: Triple) -> int:
     return box[2] // N_TILE if len(problem.windows) == 1 else box[0]
 
 
+def is_short_panel(problem: Problem, box: Triple) -> bool:
+    """Whether a warp's registers hold S and dP of the whole box."""
+    return prod(box) == panel_n_tiles(problem, box) * N_TILE <= _MOST_HELD_N_TILES * N_TILE
+
+
 def longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
     """Of any aligned run of so many queries, or keys."""
     return lift(_longest_halo, window, tokens, of_keys)
@@ -93,22 +124,24 @@ def _longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
     return longest
 
 
-def _grain(problem: Problem) -> Triple:
+def box_grain(rank: int) -> Triple:
     """P V takes two n-tiles at a time."""
-    return (1, 1, 2 * N_TILE) if len(problem.windows) == 1 else (2, 1, N_TILE)
+    return (1, 1, 2 * N_TILE) if rank == 1 else (2, 1, N_TILE)
 
 
 def _box_on_any_grid(problem: Problem, tile: Triple, of_keys: bool = False) -> Triple:
     endless = tuple(window._replace(length=2**20, dilation=1) for window in problem.windows)
     sizes = map(longest_halo, on_three_axes(endless, _NO_AXIS), tile, [of_keys] * 3)
-    return tuple(map(round_up, sizes, _grain(problem)))
+    return tuple(map(round_up, sizes, box_grain(len(problem.windows))))
 
 
 def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
     """An axis of up to 8 positions gets a shorter one. So does one of up to 16, unless the box
     must keep its distance from the tile."""
     box = list(_box_on_any_grid(problem, tile))
-    for axis, (window, grain) in enumerate(zip(axes_of(problem), _grain(problem), strict=True)):
+    for axis, (window, grain) in enumerate(
+        zip(axes_of(problem), box_grain(len(problem.windows)), strict=True)
+    ):
         length = round_up(window.group_length(), N_TILE)
         if window != _NO_AXIS and length <= (N_TILE if is_steady else 2 * N_TILE):
             windows = window, window._replace(length=length, dilation=1)
@@ -124,7 +157,7 @@ def _tile(problem: Problem, minds_borders: bool) -> Triple:
     return min(_TILES[len(problem.windows)], key=scores)
 
 
-def variant_of(problem: Problem, kernel: Kernel) -> Variant:
+def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> Variant:
     """Thresholds timed on an H100. They avoid spills, whose loads queue behind `cp.async`."""
     size, is_float = token_bytes(problem), problem["q"].dtype == torch.float32
     is_forward, owns_keys = kernel == "forward", kernel == "key_gradient"
@@ -135,21 +168,26 @@ def variant_of(problem: Problem, kernel: Kernel) -> Variant:
     # With wide tokens an SM holds few warps, and the long boxes at a border make them all wait.
     tile = _tile(problem, minds_borders=owns_keys and size > 64 and not is_float)
     box = _box_of_keys(problem, tile, sums_bias_gradient)
+    window_keys = prod(specialized(tuple(window.size for window in problem.windows)))
     is_small = prod(box) <= (12 if is_forward else 20) * N_TILE
     if is_forward:
         step_tiles = 4 if is_float and size > 128 else 16
     else:
         step_tiles = 4 if not is_float and (size == 128 or (size == 64 and owns_keys)) else 2
     step_tiles = step_tiles if owns_keys else min(step_tiles, panel_n_tiles(problem, box))
+    may_hold_box = saves_scores or (64 < size <= 256 and is_short_panel(problem, box))
     return Variant(
         kernel,
         tile,
         inner_box=box,
-        box=_grain(problem) if owns_keys else box,
+        box=box_grain(len(problem.windows)) if owns_keys else box,
         step_tiles=step_tiles,
         registers=255 if size > 64 else 128 if is_small and not sums_bias_gradient else 168,
         d_splits=2 if size > _LARGEST_SPLIT_BYTES else 1,
         stages_own=size <= 64 or (size <= 128 and (is_small or is_forward)),
         bias_run=2 if is_forward and size > 64 else step_tiles + 1,
         sums_bias_gradient=sums_bias_gradient,
+        score_bytes=saves_scores * 2 * problem["q"].dtype.itemsize * window_keys,
+        holds_whole_box=kernel == "query_gradient" and may_hold_box,
+        alternates=saves_scores and is_float and (size == 256 or sums_bias_gradient),
     )

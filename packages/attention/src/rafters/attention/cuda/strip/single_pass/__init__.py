@@ -1,0 +1,1 @@
+"""A backward that reads each tensor once and computes each score once."""
