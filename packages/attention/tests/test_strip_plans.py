@@ -168,12 +168,9 @@ def test_every_kind_of_variant_compiles(gpu, q, size):
     [((128, 56, 56, 2, 32), 7), rarely((128, 14, 14, 8, 32), 7), rarely((8, 128, 128, 8, 64), 13)],
     ids=str,
 )
-def test_common_layers_spill_next_to_nothing(shape, size):
+def test_common_layers_spill_nothing(shape, size):
     """A load from the stack waits behind the copies from device memory."""
-    for launch in launches(meta(*shape), size):
-        # A single pass that walks is faster with a few words there, outside its inner loop.
-        most = 32 if launch.settings.get("ROW_BAND", 1) > 1 else 0
-        assert resource_usage(launch.cubin())["STACK"] <= most
+    assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
 
 
 @pytest.mark.exhaustive

@@ -158,7 +158,7 @@ struct KeyGradient {
       __syncwarp();
       const auto* channels =
           reinterpret_cast<const Channels*>(block.record(iteration, first)) + is_dk * WARP + lane;
-#pragma unroll UNROLL
+#pragma unroll 1
       for (int i = 0; i < count; ++i) {
         sums.add(reinterpret_cast<const float4*>(weights) + i * DEPTH,
                  channels[i * (RECORD_BYTES / Channels::BYTES)]);

@@ -27,9 +27,13 @@ def best_split(problem: Problem, variant: Variant) -> Split:
     ranked.append((inf, (1, 1, 1), (0, 1)))  # it fits the true sizes, or they would be refused
     fitted = ((splits.splitter(problem, variant, shape), choice) for _, shape, choice in ranked)
     split = next(split_by(*choice) for split_by, choice in fitted if split_by)
-    # An SM that holds one block is as slow as its strip, and those at a border are slower.
-    long_parts = gpu(problem).sm_count // split.strips
-    is_uneven = split.resident == 1 and model.tail(split) > 0
+    # An SM that holds one block is as slow as its strip, and those at a border are slower. A pass
+    # that saves float32 scores of a split head dim measured 3% faster with tapered parts too.
+    long_parts = split.resident * gpu(problem).sm_count // split.strips
+    if variant.saves_scores:
+        is_uneven = variant.d_splits > 1
+    else:
+        is_uneven = split.resident == 1 and model.tail(split) > 0
     if is_uneven and 0 < long_parts <= split.steps // model.tuned.tapered_min_steps:
         return split.tapered(long_parts)
     return split
@@ -63,7 +67,7 @@ class _Model:
         per_byte = tuned.per_product_byte[problem["q"].dtype.itemsize == 4]
         n_tile = tuned.per_n_tile + products * per_byte
         self.tile_cycles = tuned.per_tile + n_tile * prod(variant.inner_box) / N_TILE
-        if variant.score_bytes and not variant.owns_keys:
+        if variant.saves_scores:
             self.tile_cycles *= 1 + tuned.saving_share
         widest, usual = prod(largest_box(problem, variant)[1:]), prod(variant.inner_box[1:])
         self.border_excess = max(widest / usual - 1, 0)

@@ -54,6 +54,10 @@ class Variant:
         return self.kernel == "key_gradient"
 
     @property
+    def saves_scores(self) -> bool:
+        return self.score_bytes > 0 and not self.owns_keys
+
+    @property
     def own_slots(self) -> int:
         return self.own_tensors * self.stages_own
 
@@ -189,5 +193,5 @@ def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> 
         sums_bias_gradient=sums_bias_gradient,
         score_bytes=saves_scores * 2 * problem["q"].dtype.itemsize * window_keys,
         holds_whole_box=kernel == "query_gradient" and may_hold_box,
-        alternates=saves_scores and is_float and (size == 256 or sums_bias_gradient),
+        alternates=saves_scores and is_float and (size == 256 or sums_bias_gradient or box[0] > 8),
     )

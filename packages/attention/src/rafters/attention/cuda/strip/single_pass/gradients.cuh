@@ -80,7 +80,8 @@ struct KeyGradient {
                                                                    : 1);
       ds_offset += tile.ds_offset(a, tile.place[a], queries[a]);
     });
-    constexpr int AT_ONCE = HUGE_LSE ? 1 : ROW_BAND;
+    // A store of dS keeps later loads behind it, so a few are HELD back: as many as do not spill.
+    constexpr int AT_ONCE = HUGE_LSE ? 1 : ROW_BAND, HELD = AT_ONCE - (AT_ONCE > 1 && !BIASED);
 #pragma unroll 1
     for (int first = 0; first < ROW_BAND; first += AT_ONCE) {
       u32 ds[AT_ONCE][4];
@@ -93,9 +94,12 @@ struct KeyGradient {
         add_pair<HUGE_LSE>(ds[i], stages.queries(stage) + tile.offset_of(queries),
                            {visible[0] >> 4 * row, visible[1] >> 4 * row},
                            bias + 4 * row * BIAS_STEP);
+        if (HELD < AT_ONCE && i >= HELD)
+          store_ds(ds[i - HELD], ds_offset + (row - HELD) * DS_BYTES);
       }
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) store_ds(ds[i], ds_offset + (first + i) * DS_BYTES);
+      for (int i = AT_ONCE - HELD; i < AT_ONCE; ++i)
+        store_ds(ds[i], ds_offset + (first + i) * DS_BYTES);
     }
   }
 
