@@ -3,15 +3,14 @@
 // Rows stay while the next iteration needs them, so each is loaded once. While the warps compute,
 // as many of the next iteration's rows arrive as there is room for. Tokens off the grid are zeros.
 //
-// The largest tokens leave no such room. Then the query pass ALTERNATES: keys arrive while it reads
-// values, and values while it reads keys.
+// The largest tokens leave no such room. In a query pass that ALTERNATES, keys then arrive while it
+// reads values, and values while it reads keys.
 #pragma once
 #include "strip.cuh"
 
 using HaloIterator = SmemIterator<IS_SEQUENCE>;
 
-// The staged tensors are keys and values, or else queries and gradients with what was saved of
-// them.
+// The staged tensors are keys and values, or else queries, gradients and what was saved.
 struct HaloBuffer {
   const Strip& strip;
   const Tensors& tensors;

@@ -2,8 +2,7 @@
 // key pass then reads neither K nor V, and computes two products instead of four.
 //
 // A query has a slot for each key of its window, with that pair's P and dS. Along each axis the
-// slot is the key's position modulo the window's size, so it is the same for all queries that see a
-// key.
+// slot is the key's position modulo the window's size, so all queries have a key in the same one.
 #pragma once
 #include "operands.cuh"
 

@@ -45,9 +45,9 @@ def serves(problem: Problem) -> bool:
 
 
 def launches_if_faster(problem: Problem) -> list[CudaLaunch]:
-    choice = serves(problem) and cost.best_choice(
-        shape_of(problem), problem.bucket_bits, gpu(problem)
-    )
+    if not serves(problem):
+        return []
+    choice = cost.best_choice(shape_of(problem), problem.bucket_bits, gpu(problem))
     return launches(problem, choice) if choice else []
 
 
@@ -84,10 +84,8 @@ def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
         + i32(behind=tiling.behind, band=tiling.band)
         + u32(key_step=tiling.key_step, query_step=tiling.query_step)
         + i32(strips=tiling.strips, interleave=tiling.interleave, steps=tiling.steps)
-        + u32(
-            stage_bytes=memory.stage_bytes, ds_bytes=memory.ds_bytes, keys_start=memory.keys_start
-        )
-        + u32(own_start=memory.own_start, ds_start=memory.ds_start)
+        + u32(stage_bytes=memory.stage_bytes, ds_bytes=memory.ds_bytes)
+        + u32(keys_start=memory.keys_start, own_start=memory.own_start, ds_start=memory.ds_start)
         + u32(schedule_start=memory.schedule_start, pairs_start=memory.pairs_start),
         blocks=problem.heads * tiling.blocks_per_head,
         threads=prod(tiling.tiles) * (1 + choice.walks) * WARP,

@@ -1,12 +1,11 @@
 // The tensors in shared memory, in stages that hold two tensors of a block tile. They are loaded
 // tile by tile, one iteration ahead.
 //
-//   queries   A circular buffer of ROW_BAND + 1 stages, with Q, dO and each tile's `Statistics`.
-//   keys      If the block WALKS, a circular buffer of three stages with K and V, and else one
-//   stage
-//             with K of this iteration and of the next.
-//   own       One stage with O, lse and dlse, and unless the block WALKS with V. Only the lane that
-//             loads them reads them.
+// - Queries: a circular buffer of ROW_BAND + 1 stages, with Q, dO and each tile's `Statistics`.
+// - Keys: if the block WALKS, a circular buffer of three stages with K and V.
+//   Else one stage, with K of this iteration and of the next.
+// - Own: one stage with O, lse and dlse, and unless the block WALKS with V.
+//   Only the lane that loads them reads them.
 #pragma once
 #include "fragments.cuh"
 

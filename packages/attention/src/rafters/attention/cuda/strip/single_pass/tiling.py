@@ -15,7 +15,7 @@ from rafters.core.integers import ceil_div, round_up
 
 TILES = {1: (1, 1, 16), 2: (4, 1, 4), 3: (4, 2, 2)}
 DS_BYTES = 2 * TILE_TOKENS**2  # of a pair of tiles
-_SCHEDULE_BYTES, _PUBLISHED_BYTES = WARP * 64, 16  # `Schedule`; two of `DiagonalSums::Published`
+_SCHEDULE_BYTES, _PUBLISHED_BYTES = WARP * 64, 16  # `Schedule`; two `DiagonalSums::Published`
 _SCALAR_BYTES = 16  # for each token of a stage
 _LONGEST_ROW_BAND = 4
 
