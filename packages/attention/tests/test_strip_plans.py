@@ -80,16 +80,18 @@ def test_the_longest_halo_is_found_near_the_borders(of_keys):
 
 
 @pytest.mark.parametrize(
-    ("rank", "longest", "size", "dilation"),
-    [(1, 5000, 7, 1), (2, 40, 7, 1), (2, 300, 5, 4), (2, 60, 13, 1), (3, 30, 3, 1)],
+    ("rank", "longest", "size", "dilation", "kernels"),
+    [(1, 5000, 7, 1, 2), (2, 40, 7, 1, 4), (2, 300, 5, 4, 4), (2, 60, 13, 1, 3), (3, 30, 3, 1, 4)],
 )
-def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation):
+def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation, kernels):
+    """Beside the forward, the kernels are a single pass, two passes, or both."""
     rng, variants = random.Random(0), {}
     for _ in range(50):
         grid = [rng.randint(size * dilation, longest) for _ in range(rank)]
         for launch in launches(meta(rng.randint(1, 20), *grid, 3, 32), size, dilation=dilation):
             variants.setdefault(launch.program.kernel, set()).add(launch.program)
             assert launch.shared_bytes <= H100.shared_bytes_per_block
+    assert len(variants) == kernels
     assert sum(map(len, variants.values())) <= 12
     assert max(map(len, variants.values())) <= 4
 
