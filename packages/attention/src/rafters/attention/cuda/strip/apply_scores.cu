@@ -4,7 +4,7 @@
 // A block walks down the rows of queries that see a strip of an image's keys, with STAGES rows in
 // shared memory. A warp takes one of the two products for a few columns. Each lane has a few
 // channels, and sums for as many rows of keys as a window has. FMAs beat TF32's three products
-// here, as they skip the pairs that do not meet. Device memory bounds it.
+// here, as they skip the rows that do not meet. Device memory bounds it.
 #include "../window.cuh"
 #include "bias.cuh"
 #include "saved_scores.cuh"
@@ -18,7 +18,7 @@ struct Arguments : Operands {
 
 // A warp has a lane for each pair of so many columns of keys and of queries.
 constexpr int KEYS = 4, QUERIES = WARP / KEYS;
-constexpr int DEPTH = SIZE[ROWS], WIDTH = SIZE[COLUMNS];
+constexpr int DEPTH = SIZE[ROWS];
 constexpr int TOKEN_BYTES = D * sizeof(float), RECORD_BYTES = 2 * TOKEN_BYTES + SAVED_BYTES;
 using Channels = Pack<float, D / WARP>;
 

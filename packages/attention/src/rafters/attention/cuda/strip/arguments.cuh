@@ -1,4 +1,4 @@
-// The parameters of the forward and of the backward's two passes. arguments.py fills them.
+// The parameters of the forward and of the backward's two passes. launch.py fills them.
 #pragma once
 #include "operands.cuh"
 

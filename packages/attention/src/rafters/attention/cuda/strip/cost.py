@@ -58,6 +58,11 @@ def blocks_at_once(problem: Problem, split: Split) -> int:
     return min(split.resident, ceil_div(split.strips * split.parts, gpu(problem).sm_count))
 
 
+def overlapped(*cycles: float) -> float:
+    """Of units that work at once: somewhat more than the slowest takes."""
+    return float(sum(x**3 for x in cycles) ** (1 / 3))
+
+
 class _Model:
     def __init__(self, problem: Problem, variant: Variant) -> None:
         self.problem, self.variant, self.token_bytes = problem, variant, token_bytes(problem)
@@ -105,5 +110,6 @@ class _Model:
         from_device *= 1 + tuned.contention_share * resident * warps
 
         late = (not variant.alternates) * ((spare < rows) + (steps - 1) * (spare < ahead)) / steps
-        overlapped = (computing**3 + from_l2**3 + from_device**3) ** (1 / 3)
-        return float(overlapped + tuned.late_rows * late / resident)
+        return float(
+            overlapped(computing, from_l2, from_device) + tuned.late_rows * late / resident
+        )

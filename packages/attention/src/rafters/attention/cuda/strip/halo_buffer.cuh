@@ -8,8 +8,6 @@
 #pragma once
 #include "strip.cuh"
 
-using HaloIterator = SmemIterator<IS_SEQUENCE>;
-
 // The staged tensors are keys and values, or else queries, gradients and what was saved.
 struct HaloBuffer {
   const Strip& strip;

@@ -1,4 +1,4 @@
-// What all strip kernels know about a call. arguments.py fills it; launch.py has the settings.
+// What all strip kernels know about a call. arguments.py fills it, and has the shared settings.
 //
 // Every grid has three axes here: rows, middle and columns. An image has no middle axis, and a
 // sequence has only columns. A missing axis has length 1.

@@ -94,7 +94,7 @@ struct OwnTileLoader {
   }
 };
 
-// In the place of a tensor that saved scores make unnecessary.
+// In the place of a tensor that saved scores or a whole box make unnecessary.
 struct NoLoader {
   __device__ NoLoader(const HaloBuffer&, const char*, const Strides&) {}
   __device__ OwnTile take() { return {}; }

@@ -21,7 +21,7 @@ struct PanelBias {
 };
 
 struct Panel {
-  HaloIterator iterator;
+  SmemIterator iterator;
   u32 visible[4];  // by [2 r + c], as the scores: a bit for each n-tile
   int entry;       // of the bias, for this lane's first score
 
@@ -82,7 +82,7 @@ struct Box {
     const int y = middle.first + (strip.middle.EXISTS ? index / across() : 0);
     const int x = columns.first + (strip.middle.EXISTS ? index % across() : index) * 8;
     const u32 first = buffer.offset(rows.first, y, x) + strip.d_split * SPLIT_BYTES;
-    Panel panel = {HaloIterator(first, strip.arguments.row_bytes, strip.arguments.buffer_bytes)};
+    Panel panel = {SmemIterator(first, strip.arguments.row_bytes, strip.arguments.buffer_bytes)};
     panel.entry = Bias::ENTRIES / 2 + (rows.first - strip.own_row(buffer.now, 0)) * Bias::PLANE +
                   (y - strip.own_middle()) * Bias::WIDTH + x + quad_lane() - strip.own_column(0);
     const bool sees_middle = strip.middle.window(strip.own_middle()).contains(y);

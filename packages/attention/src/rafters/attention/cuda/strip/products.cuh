@@ -61,14 +61,12 @@ struct OwnTile {
   }
 };
 
-// Steps from n-tile to n-tile: to the next 8 records if they are ADJACENT, and else down the rows
-// of a circular buffer.
-template <bool ADJACENT>
+// Steps from n-tile to n-tile: down the halo buffer's rows, or along a sequence.
 struct SmemIterator {
   u32 direct, transposed;  // this lane's offsets, for `mma_nt` and for `Accumulator::add`
   u32 row_bytes, buffer_bytes;
 
-  __device__ explicit SmemIterator(u32 n_tile, u32 row_bytes = 0, u32 buffer_bytes = 0)
+  __device__ SmemIterator(u32 n_tile, u32 row_bytes, u32 buffer_bytes)
       : row_bytes(row_bytes), buffer_bytes(buffer_bytes) {
     const int lane = lane_index();
     direct = n_tile + interleaved(quad_index()) * RECORD_BYTES + quad_lane() * 16;
@@ -81,7 +79,7 @@ struct SmemIterator {
   }
 
   __device__ u32 after(u32 offset, int n_tiles) const {
-    if constexpr (ADJACENT) return offset + n_tiles * 8 * RECORD_BYTES;
+    if constexpr (IS_SEQUENCE) return offset + n_tiles * 8 * RECORD_BYTES;
     return wrapped(offset + n_tiles * row_bytes, buffer_bytes);
   }
 
@@ -176,7 +174,7 @@ __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero,
 
 // own x staged^T, over N n-tiles of the staged TENSOR: S = Q K^T, for one.
 template <int TENSOR, bool TRUNCATED = false, int N>
-__device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const auto& iterator) {
+__device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const SmemIterator& iterator) {
   u32 offsets[N] = {iterator.direct};
 #pragma unroll
   for (int n = 1; n < N; ++n) offsets[n] = iterator.after(offsets[n - 1], 1);
@@ -208,7 +206,7 @@ struct Accumulator {
   float values[CHANNEL_TILES][4] = {};
 
   template <int TENSOR, bool TRUNCATED = false, int N>
-  __device__ void add(const float (&p)[N][4], const auto& iterator) {
+  __device__ void add(const float (&p)[N][4], const SmemIterator& iterator) {
     u32 offset = iterator.transposed;
 #pragma unroll
     for (int n = 0; n < N; n += 2, offset = iterator.after(offset, 2)) {

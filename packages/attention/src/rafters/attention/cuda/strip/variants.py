@@ -59,12 +59,8 @@ class Variant:
 
     @property
     def own_slots(self) -> int:
-        return self.own_tensors * self.stages_own
-
-    @property
-    def own_tensors(self) -> int:
-        """How many it reads of its own tokens."""
-        return _OWN_TENSORS[self.kernel][self.score_bytes > 0 or self.holds_whole_box]
+        usual, fewer = _OWN_TENSORS[self.kernel]
+        return (fewer if self.score_bytes or self.holds_whole_box else usual) * self.stages_own
 
     @property
     def saved_bytes(self) -> int:
@@ -79,12 +75,8 @@ class Variant:
     @property
     def exchanged_tiles(self) -> int:
         """How many n-tiles of scores two warps that split the head dim exchange at a time."""
-        if self.score_bytes:  # the query pass also gathers the scores of 8 queries there
-            return (
-                0
-                if self.owns_keys
-                else max(4 * (self.d_splits > 1), ceil_div(self.saved_bytes, 64))
-            )
+        if self.saves_scores:  # it also gathers the scores of 8 queries there
+            return max(4 * (self.d_splits > 1), ceil_div(self.saved_bytes, 64))
         return self.step_tiles * (1 if self.kernel == "forward" else 2) * (self.d_splits > 1)
 
 

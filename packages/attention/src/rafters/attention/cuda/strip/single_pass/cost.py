@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from math import ceil, inf, prod
 
+from rafters.attention.cuda.strip.cost import overlapped
 from rafters.attention.cuda.strip.single_pass.tiling import Choice, Shape, choices, tiling_of
 from rafters.attention.cuda.strip.splits import SCHEDULERS
 from rafters.attention.cuda.strip.variants import TILE_TOKENS, box_grain
@@ -31,10 +32,6 @@ def _fastest(shape: Shape, gpu: Gpu) -> Choice | None:
 
 def _beats_two_passes(shape: Shape, choice: Choice, gpu: Gpu) -> bool:
     return _cycles(shape, choice, gpu) < _two_pass_cycles(shape, gpu)
-
-
-def _overlapped(*cycles: float) -> float:
-    return float(sum(x**3 for x in cycles) ** (1 / 3))
 
 
 def _factor(shape: Shape, factors: Sequence[float]) -> float:
@@ -68,7 +65,7 @@ def _cycles(shape: Shape, choice: Choice, gpu: Gpu) -> float:
     queue = blocks * prod(tiling.tiles) / SCHEDULERS
     step = warp * ((queue + ceil(queue)) / 2 + tuned.unhidden_warps[walks])
     computing = waves * (tiling.steps + tuned.extra_steps[walks]) * step
-    return float(tuned.start + _overlapped(computing, tuned.per_unit * _traffic(shape, gpu)))
+    return float(tuned.start + overlapped(computing, tuned.per_unit * _traffic(shape, gpu)))
 
 
 def _two_pass_cycles(shape: Shape, gpu: Gpu) -> float:
@@ -78,5 +75,5 @@ def _two_pass_cycles(shape: Shape, gpu: Gpu) -> float:
         tiles *= axis.tiles * window.dilation
         halo *= round_up(min(axis.side + window.size - window.stride, window.group_length()), grain)
     tile = (tuned.per_tile + tuned.per_pair * halo / TILE_TOKENS) * _factor(shape, tuned.factors)
-    cycles = tuned.start + _overlapped(tiles * tile, tuned.per_unit * _traffic(shape, gpu))
+    cycles = tuned.start + overlapped(tiles * tile, tuned.per_unit * _traffic(shape, gpu))
     return float(cycles * (tuned.saved_factor if shape.could_save_scores else 1))

@@ -76,7 +76,7 @@ def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
             "LSE_GRADIENT": problem.operands["grad_lse"] is not None,
             "TILE": TILES[shape.rank],
             "ROW_BAND": specialized(tiling.row_band),
-            "REGISTERS": choice.registers,
+            "REGISTERS": shape.registers,
         },
         arguments.pointers(problem),
         operands

@@ -84,6 +84,11 @@ class Shape(NamedTuple):
         return tuple(map(axis_of, self.windows, TILES[self.rank]))
 
     @property
+    def registers(self) -> int:
+        """Those that avoid spills."""
+        return {64: 128, 128: 168, 256: 255}[self.token_bytes]
+
+    @property
     def lane_axis(self) -> int:
         return 2 if self.rank == 1 else 0
 
@@ -91,7 +96,6 @@ class Shape(NamedTuple):
 class Choice(NamedTuple):
     walks: bool  # down the rows, with one row of tiles at a time
     columns: int  # the most tiles of a block tile along the columns
-    registers: int
 
 
 class Memory(NamedTuple):
@@ -131,14 +135,12 @@ class Tiling(NamedTuple):
 
 
 def choices(shape: Shape) -> Iterator[Choice]:
-    """Registers are those that avoid spills."""
     rows, _, columns = shape.axes
     may_walk = shape.rank == 2 and 1 < rows.band <= _LONGEST_ROW_BAND and shape.token_bytes == 64
     for walks in (False, True)[: 1 + may_walk]:
-        registers = {64: 128, 128: 168, 256: 255}[shape.token_bytes]
-        widest = min(columns.tiles, most_warps(registers) // (1 + walks))
+        widest = min(columns.tiles, most_warps(shape.registers) // (1 + walks))
         for count in range(min(2 * columns.reach + 1, columns.tiles), widest + 1):
-            yield Choice(walks, count, registers)
+            yield Choice(walks, count)
 
 
 @functools.lru_cache(256)
@@ -160,7 +162,7 @@ def tiling_of(shape: Shape, choice: Choice, gpu: Gpu) -> Tiling:
     memory = _memory(shape, axes, prod(tiles), row_band, ds_bytes)
     warps = prod(tiles) * (1 + choice.walks)
     resident = min(
-        gpu.blocks_per_sm(warps * WARP, 1, memory.end), most_warps(choice.registers) // warps
+        gpu.blocks_per_sm(warps * WARP, 1, memory.end), most_warps(shape.registers) // warps
     )
     resident *= row_band <= _LONGEST_ROW_BAND and choice.walks == (row_band > 1)
 
