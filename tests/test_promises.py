@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from harness import COMPILER, DEVICE, assert_accurate, assert_same_bits, on_backend
+from harness import COMPILER, DEVICE, ROOT, assert_accurate, assert_same_bits, on_backend
 from operators import CASES, TRACED_LIKE_ANOTHER, weights_for
 from rafters import attention, linalg, selection, softmax
 from rafters.bench.accuracy import matmul_tolerance, relative_error
@@ -350,3 +350,10 @@ def test_a_named_backend_never_falls_back(case):
                 case(tensors, name)
     with pytest.raises(ValueError, match="backend='fastest' is unknown; use one of auto"):
         case(tensors, "fastest")
+
+
+def test_released_schemas_stay():
+    """Exported programs hold them. Once an operator is released, add its line to the file."""
+    for line in (ROOT / "tests/operator_schemas.txt").read_text().splitlines():
+        name = line.removeprefix("rafters::").partition("(")[0]
+        assert str(getattr(torch.ops.rafters, name).default._schema) == line
