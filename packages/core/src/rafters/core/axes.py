@@ -1,7 +1,9 @@
 """Which axes of an operator's tensors can be split, for each part to be computed alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from rafters.core.integers import ceil_div
 
 Labels = Sequence[str | None]
 """One for each axis of a tensor. An axis marked None must stay whole."""
@@ -16,6 +18,22 @@ class Axes(NamedTuple):
 
     inputs: Sequence[Labels]
     results: Sequence[Labels]
+    grid: Sequence[str] = ()
+    """The labels along which a part also needs its neighbours' borders: its halo."""
+
+
+class Sharding(NamedTuple):
+    """How one axis is shared among a process group."""
+
+    length: int
+    processes: int
+    rank: int  # of this process
+    group: Any
+
+    def shard(self, rank: int) -> tuple[int, int]:
+        """Its start and stop. As in `torch.chunk`, the last ones may be short or empty."""
+        size = ceil_div(self.length, self.processes)
+        return min(rank * size, self.length), min((rank + 1) * size, self.length)
 
 
 def batch_labels(count: int) -> list[str | None]:

@@ -1,7 +1,8 @@
 """Runs an operator on DTensors: each process computes its own shard.
 
 PyTorch moves whatever data must move. That is none if the inputs are sharded along axes that the
-operator can split. Importing this module takes a second, so it waits for the first DTensor.
+operator can split, but for the halos of a grid, which the operator exchanges itself. Importing this
+module takes a second, so it waits for the first DTensor.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from rafters.core.axes import Axes, Labels
+from rafters.core.axes import Axes, Labels, Sharding, all_but
 
 _Splits = Sequence[str | None]
 """For each axis of the mesh, the label along which it divides the work."""
@@ -25,12 +26,13 @@ def call_sharded(
     tensors: Sequence[Any],
     axes: Axes,
 ) -> Any:
-    """`run` takes local tensors, and `fake` whole ones. A plain tensor counts as replicated."""
+    """`run` takes local tensors, and a `Sharding` for each split axis of `axes.grid`, by its index
+    there. `fake` takes whole tensors. A plain tensor counts as replicated."""
     mesh = _common_mesh(names, tensors)
     present = {name: x for name, x in zip(names, tensors, strict=True) if x is not None}
     spread = {name: _on_mesh(x, mesh) for name, x in present.items()}
     labels, sizes = _unbroadcast(spread, dict(zip(names, axes.inputs, strict=True)))
-    splits = _choose_splits(mesh, spread, labels, sizes)
+    splits = _choose_splits(mesh, spread, labels, sizes, axes.grid)
 
     local = {}
     for name, x in spread.items():
@@ -42,8 +44,13 @@ def call_sharded(
                     f"give it {tuple(wanted)}"
                 )
             x = x.redistribute(placements=wanted)
-        local[name] = x.to_local(grad_placements=_placements(splits, labels[name], Partial()))
-    results = run(*[local.get(name) for name in names])
+        local[name] = _to_local(x, _placements(splits, labels[name], Partial()))
+    shardings = {}
+    for axis, label in enumerate(splits):
+        if label in axes.grid and mesh.size(axis) > 1:
+            dim = labels[names[0]].index(label)
+            shardings[axes.grid.index(label)] = _sharding(names[0], spread, local, dim, mesh, axis)
+    results = run(tuple([local.get(name) for name in names]), shardings)
 
     if "out" in present:
         if not torch.compiler.is_compiling():
@@ -54,6 +61,44 @@ def call_sharded(
         return _joined(results, wholes, mesh, splits, axes.results[0])
     each = zip(results, wholes, axes.results, strict=True)
     return tuple([_joined(x, whole, mesh, splits, own) for x, whole, own in each])
+
+
+def call_on_rows(module: torch.nn.Module, x: DTensor, width: int) -> Any:
+    """A module that maps each row of `x` to one of this width, on each process's own rows.
+
+    PyTorch's `Linear` flattens the leading axes, which fails if any but the first is sharded.
+    """
+    parameters = dict(module.named_parameters())
+
+    def run(local: Sequence[Tensor], _: object) -> Any:
+        own = dict(zip(parameters, local[1:], strict=True))
+        return torch.func.functional_call(module, own, (local[0],))
+
+    rows = all_but(x.ndim - 1, x.ndim)
+    return call_sharded(
+        run,
+        lambda whole, *_: whole.new_empty((*whole.shape[:-1], width)),
+        ["x", *[f"the parameter {name}" for name in parameters]],
+        [x, *parameters.values()],
+        Axes([rows, *[[None] * p.ndim for p in parameters.values()]], [rows]),
+    )
+
+
+def _sharding(
+    name: str, wholes: dict[str, DTensor], local: dict[str, Tensor], dim: int,
+    mesh: DeviceMesh, axis: int,
+) -> Sharding:  # fmt: skip
+    """`DTensor.from_local` takes any shards, and does not record where they lie."""
+    length, found = wholes[name].shape[dim], local[name].shape[dim]
+    sharding = Sharding(length, mesh.size(axis), mesh.get_local_rank(axis), mesh.get_group(axis))
+    start, stop = sharding.shard(sharding.rank)
+    if found != stop - start:
+        raise ValueError(
+            f"{name} has {found} of {length} on axis {dim} in rank {sharding.rank}, where "
+            f"torch.chunk would put {stop - start}. Shard it so, and if the shards are uneven, "
+            "give DTensor.from_local the whole shape and stride"
+        )
+    return sharding
 
 
 def _common_mesh(names: Sequence[str], tensors: Sequence[Any]) -> DeviceMesh:
@@ -69,6 +114,32 @@ def _on_mesh(x: Tensor, mesh: DeviceMesh) -> DTensor:
     if isinstance(x, DTensor):
         return x
     return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def _to_local(x: DTensor, grad_placements: list[Placement]) -> Any:
+    parts = x.device_mesh.size()
+    if x.requires_grad and any(type(p) is Shard and x.shape[p.dim] % parts for p in x.placements):
+        return _UnevenToLocal.apply(x, grad_placements)  # type: ignore[no-untyped-call]
+    return x.to_local(grad_placements=grad_placements)
+
+
+class _UnevenToLocal(torch.autograd.Function):
+    """`to_local` gives its gradient the whole strides that even shards would have. Where those are
+    wrong, autograd gathers the gradient to lay it out like its leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, grad_placements: list[Placement]) -> Tensor:
+        ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, grad_placements, x.shape
+        ctx.order = sorted(range(x.ndim), key=lambda axis: -x.stride()[axis])
+        return x.to_local().view_as(x.to_local())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
+        axes = [*range(grad.ndim)]
+        grad = grad.permute(ctx.order).contiguous().movedim(axes, ctx.order)
+        stride = torch.empty_permuted(ctx.shape, ctx.order, device="meta").stride()
+        whole = {"run_check": False, "shape": ctx.shape, "stride": stride}
+        return DTensor.from_local(grad, ctx.mesh, ctx.placements, **whole), None
 
 
 def _unbroadcast(
@@ -95,8 +166,10 @@ def _choose_splits(
     tensors: dict[str, DTensor],
     labels: dict[str, Labels],
     sizes: dict[str | None, list[int]],
+    grid: Sequence[str],
 ) -> _Splits:
-    """Each axis of the mesh follows the first tensor whose sharding can stay, or else `out`."""
+    """Each axis of the mesh follows the first tensor whose sharding can stay, or else `out`. Halos
+    cross one process group, so an axis of the grid is split only once."""
     splits: list[str | None] = []
     parts: dict[str | None, int] = {}
     for axis in range(mesh.ndim):
@@ -105,7 +178,8 @@ def _choose_splits(
             placement = tensors[name].placements[axis]
             label = labels[name][placement.dim] if type(placement) is Shard else None
             count = parts.get(label, 1) * mesh.size(axis)
-            if label is not None and _line_up(sizes.get(label, []), count):
+            is_taken = label in grid and parts.get(label, 1) > 1
+            if label is not None and not is_taken and _line_up(sizes.get(label, []), count):
                 chosen, parts[label] = label, count
                 break
         splits.append(chosen)

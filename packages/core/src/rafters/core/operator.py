@@ -13,7 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 import rafters
 from rafters.core import jit_trace
-from rafters.core.axes import Axes
+from rafters.core.axes import Axes, Sharding
 from rafters.core.backend import AUTO, Backend, P, candidates, choose, gpu, refusal
 from rafters.core.driver import TooFewSmsError
 from rafters.core.imports import after_import
@@ -49,6 +49,8 @@ class Operator(Generic[P]):
       decomposition, so a forward's must not work in place.
     - `flops` counts those of its matrix products, if it has any, for `FlopCounterMode`.
     - `axes` says how a call on DTensors can be split. A backward needs none: it sees local tensors.
+    - `with_halos` runs a call whose `Axes.grid` is split. It takes a function of local tensors and
+      options, then those two, and the shardings.
 
     `check`, `describe` and the table see symbols for sizes, and for the `varying` options. They are
     traced, so they must depend on nothing but their arguments and what `setting` reads. In `check`,
@@ -75,6 +77,7 @@ class Operator(Generic[P]):
         reference: Callable[..., Any],
         flops: Callable[..., int] | None = None,
         axes: Callable[..., Axes] | None = None,
+        with_halos: Callable[..., Any] | None = None,
         setup_context: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         differentiable: bool = True,
@@ -84,7 +87,7 @@ class Operator(Generic[P]):
     ) -> None:
         self.name, self.table, self._in_place = name, table, in_place
         self._check, self._describe, self._reference = check, describe, reference
-        self._fake, self._axes, self._setting = fake, axes, setting
+        self._fake, self._axes, self._with_halos, self._setting = fake, axes, with_halos, setting
         self._tensor_names = tensor_names(schema)
         self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
         options = re.findall(r"(\w+), ", schema.partition("->")[0])[self._tensor_count :]
@@ -240,7 +243,7 @@ class Operator(Generic[P]):
             from rafters.core.distributed import call_sharded
 
             return call_sharded(
-                lambda *local: self.call(local, options, backend),
+                partial(self._call_on_shards, options, backend),
                 lambda *whole: self._fake(*whole, *options),
                 self._tensor_names,
                 tensors,
@@ -257,6 +260,13 @@ class Operator(Generic[P]):
         if not is_compiling():
             self.observed((*tensors, *options, backend))
         return self._reference(*tensors, *options)
+
+    def _call_on_shards(
+        self, options: Options, backend: str, local: Tensors, shardings: dict[int, Sharding]
+    ) -> Any:
+        if self._with_halos is None or not shardings:
+            return self.call(local, options, backend)
+        return self._with_halos(partial(self.call, backend=backend), local, options, shardings)
 
 
 def _with_options(function: Callable[..., Any], options: Options, *tensors: Any) -> Any:
@@ -329,7 +339,9 @@ def backends(operator: str) -> tuple[str, ...]:
     """The full `backend=` names of an operator, such as `"softmax"`."""
     if operator not in _operators and operator not in all_operators():
         public = sorted(
-            name for name in _operators if not name.endswith(("_backward", "_out", "_dtype"))
+            name
+            for name in _operators
+            if not name.endswith(("_backward", "_out", "_dtype", "_mapped", "_wrapped"))
         )
         raise ValueError(f"operator={operator!r} is unknown; use one of {', '.join(public)}")
     return tuple(row.name for row in _operators[operator].table)

@@ -197,7 +197,7 @@ def _without_mapping(callbacks: dict[str, Any]) -> dict[str, Any]:
         return replace(full, inputs=(*full.inputs[:4], *full.inputs[6:]))
 
     def axes(*arguments: Any) -> Axes:
-        inputs, results = call("axes", *arguments)
+        inputs, results, _ = call("axes", *arguments)
         return Axes((*inputs[:4], *inputs[6:]), results)
 
     return {
