@@ -18,12 +18,21 @@ ON_GPU = DEVICE == "cuda"
 each_kernel = each(["cuda", "triton"])
 
 
-def keys_of(i, length, k, s, d, causal):
-    """The definition, written apart from the product's."""
+def positions_of(i, length, k, s, d, causal, wrap=False):
+    """The definition, written apart from the product's. On a ring, they may lie past its ends."""
     r, p = i % d, i // d
     n, g = (length - r + d - 1) // d, p // s * s
-    lo = max(min(g + s, n) - k, 0) if causal else min(max(g + s // 2 - k // 2, 0), n - k)
-    return [r + d * t for t in range(lo, p + 1 if causal else lo + k)]
+    if causal:
+        return range(max(min(g + s, n) - k, 0), p + 1)
+    lo = g + s // 2 - k // 2
+    if wrap:
+        return range(lo, lo + k)
+    lo = max(min(lo, n - k), 0)
+    return range(lo, min(lo + k, n))
+
+
+def keys_of(i, length, k, s, d, causal, wrap=False):
+    return [(i % d + d * t) % length for t in positions_of(i, length, k, s, d, causal, wrap)]
 
 
 def _per_axis(value, rank):
@@ -31,20 +40,23 @@ def _per_axis(value, rank):
 
 
 def oracle(
-    query, key, value, kernel_size, *, stride=1, dilation=1, is_causal=False, scale=None,
-    rpb=None, key_mask=None, additional_keys=None, additional_values=None, show_logits=id,
+    query, key, value, kernel_size, *, stride=1, dilation=1, is_causal=False, wrap=False,
+    scale=None, rpb=None, key_mask=None, additional_keys=None, additional_values=None,
+    show_logits=id,
 ):  # fmt: skip
     """(output, lse), through a tokens x tokens mask."""
     _, *grid, heads, dim = query.shape
-    window = [_per_axis(x, len(grid)) for x in (kernel_size, stride, dilation, is_causal)]
+    window = [_per_axis(x, len(grid)) for x in (kernel_size, stride, dilation, is_causal, wrap)]
     points = torch.cartesian_prod(*map(torch.arange, grid)).view(-1, len(grid)).to(query.device)
     seen, entries = True, []
-    for at, length, k, s, d, causal in zip(points.T, grid, *window, strict=True):
-        table = torch.zeros(length, length, dtype=torch.bool)
+    for at, length, k, s, d, *kind in zip(points.T, grid, *window, strict=True):
+        table = torch.full((length, length), -1)  # each pair's index in rpb
         for i in range(length):
-            table[i, keys_of(i, length, k, s, d, causal)] = True
-        seen = seen & table.to(at.device)[at[:, None], at]
-        entries.append(((at - at[:, None]) // d + k - 1).clamp(0, 2 * k - 2))
+            positions = positions_of(i, length, k, s, d, *kind)
+            own = torch.arange(positions.start, positions.stop)
+            table[i, (i % d + d * own) % length] = own - i // d + k - 1
+        entries.append(table.to(at.device)[at[:, None], at])
+        seen = seen & (entries[-1] >= 0)
 
     def by_head(x):
         return x.flatten(1, -3).transpose(1, 2).repeat_interleave(heads // x.shape[-2], 1)
@@ -155,7 +167,7 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def problems_on(gpu, inputs, size, dilation=1):
+def problems_on(gpu, inputs, size, dilation=1, wrap=False):
     """A forward and its backward, from the seven meta inputs. Any bias is trained."""
     q, _, v, rpb, *_ = inputs
     rank, options = q.ndim - 3, (size, 1, dilation, False, None, False)
@@ -164,7 +176,8 @@ def problems_on(gpu, inputs, size, dilation=1):
     _, backward = registration.BACKWARD[rank].select(
         (*inputs, *results, results[0], None), (*options, rpb is not None), "torch"
     )
-    return replace(forward, gpu=gpu), replace(backward, gpu=gpu)
+    windows = tuple(window._replace(wrap=wrap) for window in forward.windows)
+    return tuple(replace(problem, gpu=gpu, windows=windows) for problem in (forward, backward))
 
 
 def chosen_on(gpu, backend, inputs, size):

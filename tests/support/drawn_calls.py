@@ -65,10 +65,15 @@ def _matmul(rng, backend):
 def _attention(rng, backend):
     rank, window = rng.choice([(1, 7), (1, 300), (2, 7), (2, 24), (3, 3)])
     dilation, dim = rng.choice([1, 1, 2]), rng.choice([32, 64, 128, 48, 256])
-    grid = [size(rng, window * dilation, (9000, 200, 40)[rank - 1]) for _ in range(rank)]
+    border = rng.choice(["shifts", "shifts", "short", "wraps"])
+    least = 1 if border == "short" else window * dilation
+    grid = [size(rng, least, (9000, 200, 40)[rank - 1]) for _ in range(rank)]
+    grid[-1] += -grid[-1] % dilation if border == "wraps" else 0
     batch, heads, dtype = size(rng, 1, 16), rng.choice([1, 4]), rng.choice([BF16, BF16, F32])
     q, k, v = (meta(batch, *grid, heads, dim, dtype=dtype) for _ in range(3))
     options = {"dilation": dilation, "backend": backend}
+    if border == "wraps":
+        options["wrap"] = (*[False] * (rank - 1), True)
     if (kind := rng.random()) < 0.2:
         options["rpb"] = meta(heads, *[2 * window - 1] * rank, dtype=F32)
     elif kind < 0.35:

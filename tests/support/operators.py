@@ -108,7 +108,8 @@ def _fused_work(name, for_each_element):
 def _fused(rank):
     tokens = dict.fromkeys(("query", "key", "value"), f"b {_GRIDS[rank]} h 64")
     function, options = getattr(attention, f"na{rank}d"), {**_WINDOW, "return_lse": True}
-    wrong, work = _BAD_WINDOW | {"stride": 4}, _fused_work("query", 3**rank * 2)
+    wrong = _BAD_WINDOW | {"kernel_size": 0, "stride": 4, "wrap": 1}
+    work = _fused_work("query", 3**rank * 2)
     return Case(function, tokens, _LENGTHS[rank], options, wrong, "down", **work)
 
 
@@ -158,7 +159,10 @@ CASES = [
          _BAD_ROTATION | {"group_size": 7}, differentiable=False, **_NO_BASE),
     *map(_fused, _GRIDS),
     Case(compat.natten2d, dict.fromkeys("qkv", "b h n 5 64"), _LENGTHS[2], _WINDOW,
-         {"kernel_size": 99}, "down", operator="na2d", **_fused_work("q", 9 * 2)),
+         {"kernel_size": 0}, "down", operator="na2d", **_fused_work("q", 9 * 2)),
+    Case(attention.na2d, dict.fromkeys(("query", "key", "value"), "b n 2 h 64"), _LENGTHS[2],
+         {**_WINDOW, "wrap": (True, False)}, {"is_causal": True}, "down", label=" on a narrow ring",
+         **_fused_work("query", 3 * 2 * 2)),
     Case(
         attention.na1d,
         {

@@ -18,7 +18,7 @@ F32, BF16 = torch.float32, torch.bfloat16
 SHARED_BYTES = {H100: 227 << 10, A100: 99 << 10}  # the second is sm_86's, the least from sm_80
 
 
-def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
+def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1, wrap=False):
     """Those of a forward and its backward."""
     batch, *grid, heads, _ = q.shape
     k, v = q if k is None else k, q if v is None else v
@@ -27,7 +27,7 @@ def launches(gpu, q, window, *, k=None, v=None, extras=False, dilation=1):
         extra = meta(batch, 5, *q.shape[-2:], dtype=q.dtype)
         rpb = meta(heads, *[2 * window - 1] * len(grid), dtype=F32)
         rest = [rpb, meta(batch, *grid, dtype=torch.bool), extra, extra]
-    forward, backward = problems_on(gpu, (q, k, v, *rest), window, dilation)
+    forward, backward = problems_on(gpu, (q, k, v, *rest), window, dilation, wrap)
     return fused_launch.forward(forward) + fused_launch.backward(backward)
 
 
@@ -88,6 +88,8 @@ def compile_all(gpu):
         launches(gpu, meta(2, 20, 20, 2, 256), 7),
         launches(gpu, meta(2, 20, 20, 2, 128, dtype=F32), 5),
         launches(gpu, meta(1, 26, 13, 1, 128), 7, k=channels_first, v=meta(1, 26, 13, 1, 32)),
+        launches(gpu, meta(2, 20, 20, 2, 64), 7, extras=True, wrap=True),
+        launches(gpu, meta(2, 5, 40, 2, 64), 7, extras=True),
         unfused_launches(gpu, meta(2, 2, 100, 256, dtype=F32), 5),
     ]
     for group in to_compile(groups, gpu):

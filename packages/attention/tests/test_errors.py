@@ -19,15 +19,25 @@ MORE = tokens(2, 3, 4, 16)
 
 CASES = [
     (
-        {"kernel_size": 7},
+        {"kernel_size": 7, "wrap": True},
         ValueError,
-        "on axis 0: kernel_size 7 x dilation 1 needs 7 tokens, and the grid has 6",
+        "on axis 0, where the window would overlap itself: kernel_size 7 x dilation 1 needs 7",
     ),
     (
-        {"dilation": (2, 3)},
+        {"dilation": (2, 3), "wrap": True},
         ValueError,
-        "on axis 1: kernel_size 3 x dilation 3 needs 9 tokens, and the grid has 8",
+        "kernel_size 3 x dilation 3 needs 9 tokens, and the grid has 8",
     ),
+    (
+        {"stride": 3, "wrap": True},
+        ValueError,
+        "on axis 1, so its length must be a multiple of dilation 1 x stride 3; the grid has 8",
+    ),
+    ({"is_causal": (False, True), "wrap": True}, ValueError, "are both True on axis 1"),
+    ({"wrap": 0}, TypeError, "wrap must be one bool"),
+    ({"wrap": (1, 1)}, TypeError, "wrap must be one bool"),
+    ({"wrap": None}, TypeError, "wrap must be one bool"),
+    ({"wrap": [True]}, ValueError, "has 1 values, and the grid has 2 axes"),
     ({"kernel_size": (3, 0)}, ValueError, "kernel_size is 0 on axis 1"),
     ({"dilation": -1}, ValueError, "dilation is -1 on axis 0"),
     (
@@ -92,6 +102,7 @@ def test_na2d(changes, kind, message):
     good = {"query": X, "key": X, "value": X, "kernel_size": 3}
     for size in (3, (3, 3)):  # a cached plan must not let a look-alike through
         na2d(X, X, X, size)
+    na2d(X, X, X, 3, wrap=(True, True))
     with pytest.raises(kind, match=re.escape(message)):
         na2d(**good | changes)
 
@@ -102,6 +113,7 @@ def test_na2d(changes, kind, message):
         (lambda: NeighborhoodAttention2D(30, 4, 3), "num_heads=4 must divide embed_dim=30"),
         (lambda: NeighborhoodAttention2D(32, 0, 3), "num_heads=0 must divide"),
         (lambda: NeighborhoodAttention2D(32, 4, 3, stride=5), "stride is 5 on axis 0"),
+        (lambda: NeighborhoodAttention2D(32, 4, 3, wrap=True, is_causal=True), "both True"),
         (lambda: NeighborhoodAttention2D(32, 4, 3)(X), "x has shape (2, 6, 8, 4, 16)"),
         (lambda: compat.natten1d(X, X, X), "natten1d takes 4 axes: [batch, heads,"),
         (lambda: merge_attentions([], []), "at least one branch"),

@@ -7,7 +7,14 @@ from torch.utils.checkpoint import checkpoint
 
 from attention_checks import oracle
 from harness import COMPILER, DEVICE, EXHAUSTIVE, normal, on_backend, rarely
-from rafters.attention import NeighborhoodAttention2D, merge_attentions, na1d, registration
+from rafters.attention import (
+    NeighborhoodAttention1D,
+    NeighborhoodAttention2D,
+    merge_attentions,
+    na1d,
+    registration,
+)
+from rafters.core import decompositions
 
 
 @pytest.fixture(params=["torch", "triton", on_backend("cuda")])
@@ -141,13 +148,23 @@ def test_a_module_compiles_under_autocast():
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     layer = NeighborhoodAttention2D(32, 2, 3, rel_pos_bias=True).to(DEVICE)
-    sides = {axis: torch.export.Dim(name, min=3) for axis, name in ((1, "height"), (2, "width"))}
+    sides = {axis: torch.export.Dim(name) for axis, name in ((1, "height"), (2, "width"))}
     program = torch.export.export(
         layer, (normal(2, 5, 6, 32),), dynamic_shapes=[sides], strict=strict
     )
     assert torch.ops.rafters.na2d.default in [node.target for node in program.graph.nodes]
-    x = normal(2, 9, 4, 32)
-    assert_close(program.module()(x), layer(x))
+    for x in (normal(2, 9, 4, 32), normal(2, 2, 8, 32)):
+        assert_close(program.module()(x), layer(x))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_decomposition_takes_inputs_shorter_than_the_window(is_causal):
+    layer = NeighborhoodAttention1D(8, 2, 5, dilation=2, is_causal=is_causal, rel_pos_bias=True)
+    sizes = [{1: torch.export.Dim("length")}]
+    program = torch.export.export(layer.to(DEVICE), (normal(2, 40, 8),), dynamic_shapes=sizes)
+    standard = program.run_decompositions(decompositions()).module()
+    for x in (normal(2, length, 8) for length in (1, 2, 3, 9, 10, 77)):
+        assert_close(standard(x), layer(x))
 
 
 def test_func_transforms():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attention_checks import plain_call, random_call, random_large_call
+from border_calls import random_border_call
 from harness import current_gpu, each, each_tool, few_or_all, normal, run_sanitized
 from rafters.attention.cuda.strip import limits as strip_limits
 from rafters.core.tuning import tuning
@@ -46,6 +47,12 @@ def test_large_windows_are_clean(backend, tool):
     assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2
 
 
+@each(["cuda.strip", "cuda.wgmma", "triton.halo"])
+@pytest.mark.gpu
+def test_wrapped_and_short_axes_are_clean(backend):
+    assert run_sanitized("memcheck", __file__, backend, "borders").count("launched") == 6
+
+
 def large_calls():
     """The last two have several work tiles for each block, from the tile counter, and partial sums
     for their additional keys."""
@@ -66,7 +73,9 @@ def calls(backend):
         yield plain_call(shape, size, dtype, rpb=normal(shape[-2], 2 * size - 1, 2 * size - 1))
 
 
-def launch_all(backend):
+def launch_all(backend, at_borders=False):
+    if at_borders:
+        return (random_border_call(seed, backend).on(backend) for seed in range(6))
     if backend == "unfused":
         return (on("triton", *random_step(seed)) for seed in SEEDS)
     chosen = large_calls() if backend == "cuda.wgmma" else calls(backend)
@@ -74,6 +83,6 @@ def launch_all(backend):
 
 
 if __name__ == "__main__":
-    for _ in launch_all(sys.argv[1]):
+    for _ in launch_all(*sys.argv[1:]):
         torch.cuda.synchronize()
         print("launched")

@@ -17,9 +17,9 @@ from rafters.bench.kernels import resource_usage
 F32 = torch.float32
 
 
-def launches(q, size, gpu=H100, *, biased=False, dilation=1):
+def launches(q, size, gpu=H100, *, biased=False, dilation=1, wrap=False):
     rpb = meta(q.shape[-2], *[2 * size - 1] * (q.ndim - 3), dtype=F32) if biased else None
-    forward, backward = problems_on(gpu, (q, q, q, rpb, None, None, None), size, dilation)
+    forward, backward = problems_on(gpu, (q, q, q, rpb, None, None, None), size, dilation, wrap)
     return strip.forward(forward) + strip.backward(backward)
 
 
@@ -69,7 +69,7 @@ def test_the_longest_halo_is_found_near_the_borders(of_keys):
     rng = random.Random(0)
     for _ in range(150):
         size, dilation, tokens = rng.randint(1, 9), rng.randint(1, 3), rng.choice([1, 2, 4, 12])
-        length = rng.randint(size * dilation, 150)
+        length = rng.randint(dilation, rng.choice([size * dilation, 150, 150]))
         window = Window(length, size, rng.randint(1, size), dilation, rng.random() < 0.3)
         reached = {}
         for query in range(length):
@@ -96,8 +96,8 @@ def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation
     assert max(map(len, variants.values())) <= 4
 
 
-def design_of(q, size, gpu=H100, dilation=1):
-    _, first, *rest = launches(q, size, gpu, dilation=dilation)
+def design_of(q, size, gpu=H100, **options):
+    _, first, *rest = launches(q, size, gpu, **options)
     if not rest:
         return "walking" if first.settings["ROW_BAND"] > 1 else "dense"
     if first.settings["SAVED_SCORES"]:
@@ -118,6 +118,8 @@ def design_of(q, size, gpu=H100, dilation=1):
         (meta(4, 256, 256, 4, 128), 5, {}, "saved for key_gradient"),
         (meta(4, 256, 256, 4, 128, dtype=F32), 5, {}, "saved for apply_scores"),
         (meta(4, 256, 256, 4, 64), 5, {}, "whole box"),  # its scores are as large as Q
+        (meta(128, 56, 56, 2, 32), 7, {"wrap": True}, "two passes"),
+        (meta(4, 256, 256, 4, 128), 5, {"wrap": True}, "whole box"),
     ],
 )
 def test_the_backward_takes_the_design_that_measured_fastest(q, size, options, expected):
@@ -128,7 +130,7 @@ def test_a_band_of_tiles_holds_every_pair_that_meets():
     rng = random.Random(0)
     for _ in range(200):
         size, dilation, side = rng.randint(1, 9), rng.randint(1, 3), rng.choice([2, 4, 16])
-        length = rng.randint(size * dilation, 200)
+        length = rng.randint(dilation, rng.choice([size * dilation, 200, 200]))
         window = Window(length, size, rng.randint(1, size), dilation, rng.random() < 0.3)
         axis = axis_of(window, side)
         tile = [(i // dilation + axis.shift) // side for i in range(length)]
@@ -173,6 +175,14 @@ def test_every_kind_of_variant_compiles(gpu, q, size):
 def test_common_layers_spill_nothing(shape, size):
     """A load from the stack waits behind the copies from device memory."""
     assert {resource_usage(x.cubin())["STACK"] for x in launches(meta(*shape), size)} == {0}
+
+
+@pytest.mark.parametrize(("grid", "wrap"), [((56, 56), True), rarely((5, 56), False)])
+def test_other_borders_spill_only_in_a_wrapped_key_pass(grid, wrap):
+    for launch in launches(meta(128, *grid, 2, 32), 7, wrap=wrap):
+        assert launch.settings["WRAP" if wrap else "CLIPPED"]
+        most = 16 if wrap and launch.source.stem == "key_gradient" else 0
+        assert resource_usage(launch.cubin())["STACK"] <= most
 
 
 @pytest.mark.exhaustive

@@ -188,6 +188,14 @@ def test_the_backwards_consumers_compile_soundly(q, size, extra):
             assert not own & weights
 
 
+@pytest.mark.parametrize(("grid", "wrap"), [((180, 360), True), rarely((12, 360), False)])
+def test_other_borders_leave_the_consumers_without_spills(grid, wrap):
+    problems = problems_on(H100, inputs(meta(1, *grid, 8, 128)), 24, wrap=wrap)
+    for launch in (*forward(problems[0]), *backward(problems[1])):
+        assert launch.settings["WRAP" if wrap else "CLIPPED"]
+        assert not re.search("LDL|STL", disassembly(launch.cubin()).split("USETMAXREG")[1])
+
+
 def test_an_output_that_no_tensor_map_spans_is_left_to_triton():
     q = meta(1, 1, 1, 32, 128).expand(1, 1024, 2048, 32, 128)
     problem = problems_on(H100, inputs(q), 2, dilation=512)[1]

@@ -56,6 +56,29 @@ def checked_window(rank: int, size: Any, stride: Any, dilation: Any, causal: Any
     return (*options.values(), per_axis("is_causal", causal, rank, bool))
 
 
+def checked_wrap(wrap: Any, causal: Sequence[bool]) -> tuple[bool, ...]:
+    """All that holds for any grid."""
+    wraps = per_axis("wrap", wrap, len(causal), bool)
+    for axis, is_causal in enumerate(causal):
+        if wraps[axis] and is_causal:
+            raise ValueError(f"wrap and is_causal are both True on axis {axis}; use at most one")
+    return wraps
+
+
+def _check_wrapped_axis(axis: int, length: int, size: int, stride: int, dilation: int) -> None:
+    if guard_or_false(size * dilation > length):
+        raise ValueError(
+            f"wrap is True on axis {axis}, where the window would overlap itself: "
+            f"kernel_size {size} x dilation {dilation} needs {size * dilation} tokens, "
+            f"and the grid has {length}"
+        )
+    if guard_or_false(length % (dilation * stride) != 0):
+        raise ValueError(
+            f"wrap is True on axis {axis}, so its length must be a multiple of dilation {dilation} "
+            f"x stride {stride}; the grid has {length}"
+        )
+
+
 def check_fit(grid: Sequence[int], size: Sequence[int], dilation: Sequence[int]) -> None:
     for axis, length in enumerate(grid):
         needed = size[axis] * dilation[axis]
@@ -84,23 +107,31 @@ def check_heads_first(name: str, x: Any, rank: int, call: str) -> None:
 
 
 def check_forward(rank: int, *arguments: Any) -> Options:
-    q, k, v, rpb, mask, extra_k, extra_v, *window, scale, heads_first = arguments
+    """Only the operators for wrapped axes have `wrap`, as their last option."""
+    q, k, v, rpb, mask, extra_k, extra_v, *window = arguments[:11]
+    scale, heads_first, *wrap = arguments[11:]
     _check_tokens(rank, q, k, v)
     size, stride, dilation, causal = checked_window(rank, *window)
-    check_fit(q.shape[1:-2], size, dilation)
+    if wrap:
+        wrap = [checked_wrap(wrap[0], causal)]
+        for axis, wraps in enumerate(wrap[0]):
+            if wraps:
+                _check_wrapped_axis(
+                    axis, q.shape[1 + axis], size[axis], stride[axis], dilation[axis]
+                )
     check_bias(rpb, q.shape[-2], size, q)
     if mask is not None:
         check_tensor("key_mask", mask, (torch.bool,))
         check_like("key_mask", mask, q.shape[:-2], "[batch, *grid]", q)
     _check_additional(k, v, extra_k, extra_v)
     scale = None if scale is None else checked_finite("scale", scale)
-    return size, stride, dilation, causal, scale, heads_first
+    return size, stride, dilation, causal, scale, heads_first, *wrap
 
 
 def check_backward(rank: int, *arguments: Any) -> Options:
     tensors, (out, lse, grad, grad_lse), options = arguments[:7], arguments[7:11], arguments[11:]
-    *window, heads_first, needs_drpb = options
-    checked = check_forward(rank, *tensors, *window, False)[:-1]
+    heads_first, needs_drpb, *wrap = options[5:]
+    checked = check_forward(rank, *tensors, *options[:5], False, *wrap)
     q, _, v, rpb = tensors[:4]
     for name, x in (("out", out), ("grad", grad)):
         check_same_dtype(name, x, q.dtype)
@@ -110,7 +141,7 @@ def check_backward(rank: int, *arguments: Any) -> Options:
         check_like(name, x, q.shape[:-1], "[batch, *grid, heads]", q)
     if needs_drpb and rpb is None:
         raise ValueError("needs_drpb=True, and there is no rpb")
-    return (*checked, per_axis("heads_first", heads_first, 3, bool), needs_drpb)
+    return (*checked[:5], per_axis("heads_first", heads_first, 3, bool), needs_drpb, *checked[6:])
 
 
 def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:

@@ -7,16 +7,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from rafters.attention.checks import MAX_DIM, checked_window
+from rafters.attention.checks import MAX_DIM, checked_window, checked_wrap
 from rafters.attention.ops import Bools, Ints, attend
 from rafters.core.backend import AUTO
 from rafters.core.checks import check_tensor, checked_finite
+from rafters.core.operator import is_distributed
 from rafters.core.tracing import guard_or_false
 
 
 class _NeighborhoodAttention(nn.Module):
     rank: ClassVar[int]
     rpb: nn.Parameter | None
+    wrap: Bools = False  # also of a module that was pickled without it
 
     def __init__(
         self,
@@ -27,6 +29,7 @@ class _NeighborhoodAttention(nn.Module):
         stride: Ints = 1,
         dilation: Ints = 1,
         is_causal: Bools = False,
+        wrap: Bools = False,
         qkv_bias: bool = True,
         qk_scale: float | None = None,
         proj_drop: float = 0.0,
@@ -47,6 +50,8 @@ class _NeighborhoodAttention(nn.Module):
         self.head_dim = _head_dim(embed_dim, num_heads)
         window = checked_window(self.rank, kernel_size, stride, dilation, is_causal)
         self.kernel_size, self.stride, self.dilation, self.is_causal = window
+        if any(wraps := checked_wrap(wrap, self.is_causal)):
+            self.wrap = wraps
         self.scale = (
             self.head_dim**-0.5 if qk_scale is None else checked_finite("qk_scale", qk_scale)
         )
@@ -72,13 +77,16 @@ class _NeighborhoodAttention(nn.Module):
                 f"x has shape {tuple(x.shape)}; this layer takes {self.rank + 2} axes: "
                 f"[batch, {self.rank} of the grid, {self.embed_dim} channels]"
             )
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
-        result: Tensor = self.proj_drop(self.proj(self._attend(q, k, v, key_mask).flatten(-2)))
+        qkv = _project(self.qkv, x, 3 * self.embed_dim)
+        # DTensor's gradient of `unbind` misplaces a shard if the axis is negative.
+        q, k, v = qkv.unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(x.ndim - 1)
+        out = _project(self.proj, self._attend(q, k, v, key_mask).flatten(-2), self.embed_dim)
+        result: Tensor = self.proj_drop(out)
         return result
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         tensors = (q, k, v, self.rpb, key_mask, None, None)
-        return attend(self.rank, tensors, self._window(), self.scale, self.backend)[0]
+        return attend(self.rank, tensors, self._window(), self.scale, self.backend, self.wrap)[0]
 
     def _window(self) -> tuple[Any, ...]:
         return self.kernel_size, self.stride, self.dilation, self.is_causal
@@ -94,9 +102,17 @@ class _NeighborhoodAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def extra_repr(self) -> str:
-        names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal")
+        names = ("num_heads", "head_dim", "kernel_size", "stride", "dilation", "is_causal", "wrap")
         shown = [f"{name}={getattr(self, name)}" for name in names]
         return ", ".join([*shown, f"rel_pos_bias={self.rpb is not None}"])
+
+
+def _project(layer: nn.Module, x: Any, width: int) -> Any:
+    if is_distributed(x) and any(p.is_shard() and 0 < p.dim < x.ndim - 1 for p in x.placements):
+        from rafters.core.distributed import call_on_rows
+
+        return call_on_rows(layer, x, width)
+    return layer(x)
 
 
 def _head_dim(embed_dim: int, num_heads: int) -> int:

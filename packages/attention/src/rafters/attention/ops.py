@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rafters.attention.checks import as_tuple
-from rafters.attention.registration import FORWARD
+from rafters.attention.registration import FORWARD, WRAPPED
 from rafters.core.autocast import cast_down
 from rafters.core.backend import AUTO
 from rafters.core.torch_private import is_any_autocast_enabled
@@ -26,6 +26,7 @@ def na1d(
     stride: Ints = 1,
     dilation: Ints = 1,
     is_causal: Bools = False,
+    wrap: Bools = False,
     scale: float | None = None,
     rpb: Tensor | None = None,
     key_mask: Tensor | None = None,
@@ -36,7 +37,7 @@ def na1d(
 ) -> Any:
     """Neighborhood attention over a sequence, `[B, L, H, D]`. The arguments are `na2d`'s."""
     tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
-    results = attend(1, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    results = attend(1, tensors, (kernel_size, stride, dilation, is_causal), scale, backend, wrap)
     return results if return_lse else results[0]
 
 
@@ -49,6 +50,7 @@ def na2d(
     stride: Ints = 1,
     dilation: Ints = 1,
     is_causal: Bools = False,
+    wrap: Bools = False,
     scale: float | None = None,
     rpb: Tensor | None = None,
     key_mask: Tensor | None = None,
@@ -59,16 +61,18 @@ def na2d(
 ) -> Any:
     """Each query attends to a window of keys around it, which shifts inward at the borders.
 
-    The four window arguments take one value, or one for each axis of the grid.
+    The five window arguments take one value, or one for each axis of the grid.
 
     Args:
         query: `[B, *grid, H, D]`, with any strides. D is 1 to 256.
         key: `[B, *grid, Hkv, D]`. Query head h reads key head `h // (H // Hkv)`.
         value: `[B, *grid, Hkv, Dv]`. Dv is 1 to 256.
-        kernel_size: the window's side: odd, even or 1. Times `dilation`, it must fit the grid.
+        kernel_size: the window's side: odd, even or 1. A shorter axis is seen whole.
         stride: how many neighbouring queries share a window, up to `kernel_size`.
         dilation: the distance between a window's keys.
         is_causal: whether a query sees no key after itself on that axis.
+        wrap: whether the axis is a ring, as longitude is, so that windows cross its ends. It must
+            be a multiple of `dilation * stride`, at least `dilation * kernel_size`, and not causal.
         scale: multiplies the logits. None means `D ** -0.5`.
         rpb: a trainable bias `[H, 2 * kernel_size - 1 on each axis]`, added after scaling. Its
             index is `(key - query) / dilation + kernel_size - 1`. It may have its own dtype.
@@ -84,7 +88,7 @@ def na2d(
         The output: contiguous `[B, *grid, H, Dv]`.
     """
     tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
-    results = attend(2, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    results = attend(2, tensors, (kernel_size, stride, dilation, is_causal), scale, backend, wrap)
     return results if return_lse else results[0]
 
 
@@ -97,6 +101,7 @@ def na3d(
     stride: Ints = 1,
     dilation: Ints = 1,
     is_causal: Bools = False,
+    wrap: Bools = False,
     scale: float | None = None,
     rpb: Tensor | None = None,
     key_mask: Tensor | None = None,
@@ -107,7 +112,7 @@ def na3d(
 ) -> Any:
     """Neighborhood attention over a volume, `[B, T, Y, X, H, D]`. The arguments are `na2d`'s."""
     tensors = (query, key, value, rpb, key_mask, additional_keys, additional_values)
-    results = attend(3, tensors, (kernel_size, stride, dilation, is_causal), scale, backend)
+    results = attend(3, tensors, (kernel_size, stride, dilation, is_causal), scale, backend, wrap)
     return results if return_lse else results[0]
 
 
@@ -117,6 +122,7 @@ def attend(
     window: tuple[Any, ...],
     scale: float | None,
     backend: str,
+    wrap: Bools = False,
     heads_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and the lse. `heads_first` is the output's order in memory."""
@@ -124,7 +130,10 @@ def attend(
         q, k, v, *extra = cast_down(*tensors[:3], *tensors[5:])
         tensors = (q, k, v, *tensors[3:5], *extra)
     options = (*hashable(window), scale, heads_first)
-    return FORWARD[rank].call(tensors, options, backend)  # type: ignore[no-any-return]
+    operator = FORWARD[rank]
+    if wrap is not False:
+        operator, options = WRAPPED[rank], (*options, as_tuple(wrap))
+    return operator.call(tensors, options, backend)  # type: ignore[no-any-return]
 
 
 def hashable(window: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import torch
 from rafters.attention.window import Window
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
-from rafters.core.integers import clamp
+from rafters.core.integers import clamp, next_power_of_two
 from rafters.core.layout import TensorSpec, contiguous_strides
 from rafters.core.symbolic import lift
 
@@ -80,6 +80,10 @@ class Problem(BaseProblem):
         return self["v"].shape[-1]
 
     @property
+    def wraps(self) -> bool:
+        return any(window.wrap for window in self.windows)
+
+    @property
     def extra_keys(self) -> int:
         return keys.shape[1] if (keys := self.operands["extra_k"]) else 0
 
@@ -88,9 +92,25 @@ def _to_float32(value: float) -> float:
     return ctypes.c_float(value).value
 
 
-def windows_of(grid: Sequence[int], *options: Sequence[Any]) -> tuple[Window, ...]:
-    """From `kernel_size`, `stride`, `dilation` and `is_causal`, each with a value per axis."""
-    return tuple(Window(*axis) for axis in zip(grid, *options, strict=True))
+def windows_of(
+    grid: Sequence[int], *options: Sequence[Any], keeps_size: bool = True
+) -> tuple[Window, ...]:
+    """From `kernel_size`, `stride`, `dilation`, `is_causal` and perhaps `wrap`, each with a value
+    per axis. The size must be kept for `rpb`, whose index depends on it."""
+    return tuple(_fitted(Window(*axis), keeps_size) for axis in zip(grid, *options, strict=True))
+
+
+def _fitted(window: Window, keeps_size: bool) -> Window:
+    """One with the same keys for each query, but without empty groups or numbers far beyond the
+    length. A kernel may compile the size in, so it shrinks only to a power of two."""
+    if isinstance(window.length, torch.SymInt) or not window.is_short:
+        return window
+    if window.dilation > window.length:
+        window = window._replace(dilation=max(int(window.length), 1))
+    if window.size < (longest := window.group_length()):
+        return window
+    size = window.size if keeps_size else min(window.size, next_power_of_two(longest))
+    return window._replace(size=size, stride=1)
 
 
 def dense_strides(shape: Sequence[int], heads_first: bool) -> tuple[int, ...]:
@@ -134,6 +154,7 @@ def base_fields(names: Sequence[str], *arguments: Any) -> dict[str, Any]:
 def describe(names: Sequence[str], *arguments: Any) -> Problem:
     """From the checked arguments of the forward or the backward."""
     x, query, options = specs_of(names, arguments), arguments[0], arguments[len(names) :]
+    wrap = options[7:] if "grad" in x else options[6:]
     if "grad" in x:
         results = [
             dense(f"d{n}", x[n].dtype, x[n].shape, h)
@@ -143,6 +164,7 @@ def describe(names: Sequence[str], *arguments: Any) -> Problem:
     else:
         out = dense("out", query.dtype, (*query.shape[:-1], x["v"].shape[-1]), options[5])
         results = [out, TensorSpec.contiguous("lse", torch.float32, query.shape[:-1])]
-    windows, scale = windows_of(query.shape[1:-2], *options[:4]), scale_of(query, options[4])
+    windows = windows_of(query.shape[1:-2], *options[:4], *wrap, keeps_size=x["rpb"] is not None)
+    scale = scale_of(query, options[4])
     outputs, fields = {x.name: x for x in results}, base_fields(names, *arguments)
     return Problem(x, outputs, windows, scale, results=results, empty=query.numel() == 0, **fields)

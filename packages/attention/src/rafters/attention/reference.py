@@ -81,10 +81,10 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, rpb: Tensor | None, mask: Tensor | None,
     extra_k: Tensor | None, extra_v: Tensor | None,
     size: PerAxis, stride: PerAxis, dilation: PerAxis, causal: PerAxis,
-    scale: float | None, heads_first: bool,
+    scale: float | None, heads_first: bool, *wrap: PerAxis,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
-    tiling = _tiling(q, v, size, stride, dilation, causal)
+    tiling = _tiling(q, v, size, stride, dilation, causal, *wrap)
     outs, lses = [], []
     with without_autocast(q):
         for run in tiling.runs:
@@ -104,11 +104,11 @@ def backward(
     extra_k: Tensor | None, extra_v: Tensor | None,
     out: Tensor, lse: Tensor, grad: Tensor, grad_lse: Tensor | None,
     size: PerAxis, stride: PerAxis, dilation: PerAxis, causal: PerAxis,
-    scale: float | None, heads_first: Sequence[bool], needs_drpb: bool,
+    scale: float | None, heads_first: Sequence[bool], needs_drpb: bool, *wrap: PerAxis,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of q, k and v, then of `rpb` and the additional tokens where there are any."""
     tensors, scale = (q, k, v, rpb, mask, extra_k, extra_v), scale_of(q, scale)
-    tiling = _tiling(q, v, size, stride, dilation, causal)
+    tiling = _tiling(q, v, size, stride, dilation, causal, *wrap)
     like, dtype = batched_like_all((*tensors, grad, grad_lse)), arithmetic(q)
     results = [_new(like, x.shape, h, x.dtype) for x, h in zip((q, k, v), heads_first, strict=True)]
     results += [like.new_empty(x.shape, dtype=x.dtype) for x in (extra_k, extra_v) if x is not None]

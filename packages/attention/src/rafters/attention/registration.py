@@ -1,4 +1,7 @@
-"""The operators `torch.ops.rafters.na{1,2,3}d`, their backwards, and what joins the two."""
+"""The operators `torch.ops.rafters.na{1,2,3}d`, their backwards, and what joins the two.
+
+Exported programs hold those schemas, so `wrap` is the last option of `na{1,2,3}d_wrapped` instead.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +12,7 @@ from torch import Tensor
 
 from rafters.attention import checks, dispatch, reference
 from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_strides, describe
+from rafters.attention.window import count_pairs
 from rafters.core.axes import Axes
 from rafters.core.backend import family_of
 from rafters.core.operator import Operator
@@ -21,12 +25,15 @@ _TENSORS = (
 _WINDOW = "SymInt[] kernel_size, SymInt[] stride, SymInt[] dilation, bool[] is_causal, float? scale"
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return reference.empty_results(q, v, heads_first=rest[-1])
+def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    q, _, v, *_, heads_first = arguments[: len(FORWARD_INPUTS) + 6]
+    return reference.empty_results(q, v, heads_first)
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    q, k, v, rpb, _, extra_k, extra_v, *_, heads_first, needs_drpb = arguments
+    q, k, v, rpb, _, extra_k, extra_v, *_, heads_first, needs_drpb = arguments[
+        : len(BACKWARD_INPUTS) + 7
+    ]
     return [
         x.new_empty_strided(x.shape, dense_strides(x.shape, first))
         for x, first in zip((q, k, v), heads_first, strict=True)
@@ -37,10 +44,13 @@ def _fake_backward(*arguments: Any) -> list[Tensor]:
     ]
 
 
-def _flops(q: Tensor, v: Tensor, extra_k: Tensor | None, size: Sequence[int]) -> int:
+def _flops(inputs: Sequence[str], *arguments: Any) -> int:
     """Of the forward. Like PyTorch's count for dense attention, it includes the masked keys."""
-    keys = prod(size) + (0 if extra_k is None else extra_k.shape[1])
-    return 2 * (q.shape[-1] + v.shape[-1]) * prod(q.shape[:-1]) * keys
+    q, _, v, _, _, extra_k = arguments[:6]
+    (batches, *grid, heads, dim), (size, _, dilation) = q.shape, arguments[len(inputs) :][:3]
+    pairs = prod(map(count_pairs, grid, size, dilation))
+    pairs += 0 if extra_k is None else prod(grid) * extra_k.shape[1]
+    return 2 * (dim + v.shape[-1]) * batches * heads * pairs  # type: ignore[no-any-return]
 
 
 def _axes(q: Tensor, *_: Any) -> Axes:
@@ -55,8 +65,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     count = len(FORWARD_INPUTS)
     ctx.save_for_backward(*inputs[:count], *output)
     ctx.set_materialize_grads(False)
-    *window, scale, _, backend = inputs[count:]
-    ctx.options, ctx.family = (*map(tuple, window), scale), family_of(backend)
+    window, (scale, _, *wrap, backend) = inputs[count : count + 4], inputs[count + 4 :]
+    ctx.options, ctx.wrap = (*map(tuple, window), scale), tuple(map(tuple, wrap))
+    ctx.family = family_of(backend)
 
 
 def _is_heads_first(x: Tensor) -> bool:
@@ -71,35 +82,36 @@ def _backward(
     if grad is None:
         grad = out.new_zeros(()).expand(out.shape)
     needs_drpb = inputs[3] is not None and ctx.needs_input_grad[3]
-    options = (*ctx.options, tuple(map(_is_heads_first, inputs[:3])), needs_drpb)
+    options = (*ctx.options, tuple(map(_is_heads_first, inputs[:3])), needs_drpb, *ctx.wrap)
     dq, dk, dv, *rest = operator.call((*inputs, out, lse, grad, grad_lse), options, ctx.family)
     drpb = rest.pop(0) if needs_drpb else None
-    return (dq, dk, dv, drpb, None, *(rest or (None, None)), *[None] * 7)
+    return (dq, dk, dv, drpb, None, *(rest or (None, None)), *[None] * (7 + len(ctx.wrap)))
 
 
-def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
+def _register(rank: int, wrapped: bool) -> tuple[Operator[Any], Operator[Any]]:
+    name, last = f"na{rank}d" + "_wrapped" * wrapped, "bool[] wrap, " * wrapped + "str backend"
     gradient = Operator(
-        f"na{rank}d_backward",
+        f"{name}_backward",
         f"({_TENSORS}, Tensor out, Tensor lse, Tensor grad, Tensor? grad_lse, {_WINDOW}, "
-        "bool[] heads_first, bool needs_drpb, str backend) -> Tensor[]",
+        f"bool[] heads_first, bool needs_drpb, {last}) -> Tensor[]",
         table=dispatch.BACKWARD,
         check=partial(checks.check_backward, rank),
         describe=partial(describe, BACKWARD_INPUTS),
         varying=["scale"],
         fake=_fake_backward,
         reference=reference.backward,
-        flops=lambda q, k, v, *rest: _flops(q, v, rest[2], rest[-7]) * 5 // 2,
+        flops=lambda *arguments: _flops(BACKWARD_INPUTS, *arguments) * 5 // 2,
     )
     forward = Operator(
-        f"na{rank}d",
-        f"({_TENSORS}, {_WINDOW}, bool heads_first, str backend) -> (Tensor, Tensor)",
+        name,
+        f"({_TENSORS}, {_WINDOW}, bool heads_first, {last}) -> (Tensor, Tensor)",
         table=dispatch.FORWARD,
         check=partial(checks.check_forward, rank),
         describe=partial(describe, FORWARD_INPUTS),
         varying=["scale"],
         fake=_fake_forward,
         reference=reference.forward,
-        flops=lambda q, k, v, *rest: _flops(q, v, rest[2], rest[-6]),
+        flops=partial(_flops, FORWARD_INPUTS),
         axes=_axes,
         setup_context=_save,
         backward=partial(_backward, gradient),
@@ -107,6 +119,7 @@ def _register(rank: int) -> tuple[Operator[Any], Operator[Any]]:
     return forward, gradient
 
 
-_PAIRS = {rank: _register(rank) for rank in (1, 2, 3)}
+_PAIRS = {rank: _register(rank, wrapped=False) for rank in (1, 2, 3)}
 FORWARD = {rank: forward for rank, (forward, _) in _PAIRS.items()}
 BACKWARD = {rank: gradient for rank, (_, gradient) in _PAIRS.items()}
+WRAPPED = {rank: _register(rank, wrapped=True)[0] for rank in _PAIRS}

@@ -36,11 +36,11 @@ def _axis(window: Window, rank: int) -> _Axis:
     if isinstance(length, torch.SymInt):
         # The spare tile keeps their count from 1, for which a tracer would want another graph.
         return _Axis(window, side, _halo(window, side), (window.tiles(side) + 1) * window.dilation)
-    is_short = length <= min(side + window.size, most)  # any tile's halo would be most of it
-    side = length if is_short else ceil_div(length, window.tiles(side))
-    return _Axis(
-        window, side, min(_halo(window, side), length), window.tiles(side) * window.dilation
-    )
+    length = max(length, 1)  # an empty axis has no tiles, of any shape
+    is_one_tile = length <= min(side + window.size, most)  # any tile's halo would be most of it
+    side = length if is_one_tile else ceil_div(length, window.tiles(side))
+    halo = _halo(window, side) if window.wrap else min(_halo(window, side), length)
+    return _Axis(window, side, halo, window.tiles(side) * window.dilation)
 
 
 def _halo(window: Window, side: int) -> int:
@@ -64,6 +64,9 @@ class Span:
         self.key = self.first[:, :1] + torch.arange(self.halo, device=tiles.device)
 
     def tokens(self, positions: Tensor) -> Tensor:
+        if self.window.wrap:
+            length = self.last + 1
+            positions = positions + length * (positions < 0) - length * (positions >= length)
         return self.group + positions.minimum(self.last) * self.window.dilation
 
 
@@ -120,7 +123,7 @@ class Tiling:
             at_once = (_CPU_ELEMENTS if x.is_cpu else _GPU_ELEMENTS) // elements
             images = max(min(at_once, len(x)), 1)
             self.runs = _slices(max(len(x), 1), images)
-            self._chunks = _slices(len(self._tiles), max(at_once // images, 1))
+            self._chunks = _slices(max(len(self._tiles), 1), max(at_once // images, 1))
 
     def chunks(self) -> Iterator[Chunk]:
         for own in self._chunks:

@@ -12,6 +12,7 @@ from typing import Any
 
 from rafters.attention.checks import per_axis
 from rafters.attention.compat.naming import RANKS
+from rafters.attention.window import count_pairs
 from rafters.core.imports import after_import
 
 _Shape = Sequence[int]
@@ -29,10 +30,13 @@ def av_flop(inputs: _Values, outputs: _Values) -> int:
 
 
 def _fused_flop(inputs: _Values, outputs: _Values) -> int:
-    q, _, v, _, _, extra_k, _, size, *_ = inputs
-    keys = prod(_number(side) for side in size.node().inputs())
-    keys += 0 if extra_k.node().mustBeNone() else _shape(extra_k)[1]
-    return prod(_shape(q)[:-1]) * keys * (_shape(q)[-1] + _shape(v)[-1])
+    """A dilation that comes from sizes counts as one with which the window fits."""
+    q, _, v, _, _, extra_k, _, size, _, dilation, *_ = inputs
+    batches, *grid, heads, dim = _shape(q)
+    dilations = (step.toIValue() or 1 for step in dilation.node().inputs())
+    pairs = prod(map(count_pairs, grid, map(_number, size.node().inputs()), dilations))
+    pairs += 0 if extra_k.node().mustBeNone() else prod(grid) * _shape(extra_k)[1]
+    return batches * heads * pairs * (dim + _shape(v)[-1])
 
 
 def _shape(value: Any) -> list[int]:
@@ -45,11 +49,8 @@ def _number(value: Any) -> int:
     return int(number)
 
 
-_HANDLES = {
-    f"rafters::na{rank}d{step}": handle
-    for rank in RANKS
-    for step, handle in (("", _fused_flop), ("_qk", qk_rpb_flop), ("_av", av_flop))
-}
+_BY_SUFFIX = {"": _fused_flop, "_wrapped": _fused_flop, "_qk": qk_rpb_flop, "_av": av_flop}
+_HANDLES = {f"rafters::na{rank}d{x}": handle for rank in RANKS for x, handle in _BY_SUFFIX.items()}
 after_import("fvcore.nn.flop_count", lambda module: module._DEFAULT_SUPPORTED_OPS.update(_HANDLES))
 
 

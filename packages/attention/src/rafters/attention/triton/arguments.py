@@ -24,6 +24,8 @@ class Axis(NamedTuple):
     stride: Divisor
     dilation: Divisor
     causal: Any
+    wrap: Any
+    is_clipped: Any
     tile_count: Divisor
     """Tiles along the axis, in all of its groups."""
 
@@ -67,6 +69,8 @@ def axis(window: Window, tile: int) -> Axis:
         stride=option_divisor(window.stride),
         dilation=option_divisor(window.dilation),
         causal=Constant(int(window.causal)),
+        wrap=Constant(int(window.wrap)),
+        is_clipped=Constant(int(window.is_clipped)),
         tile_count=divisor(tile_count(window, tile)),
     )
 

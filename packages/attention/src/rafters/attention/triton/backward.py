@@ -11,7 +11,7 @@ import triton.language as tl
 from rafters.attention.triton import geometry, memory, scores
 from rafters.attention.triton.arguments import Heads, Layout
 from rafters.attention.triton.geometry import PerAxis
-from rafters.attention.triton.memory import head_view, undilated_view
+from rafters.attention.triton.memory import halo_view, head_view, undilated_view
 
 
 @triton.jit
@@ -76,8 +76,8 @@ def attention_dq(
     tl.store(memory.tokens(deltas, own_corner, OWN), delta, own)
 
     dq = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    keys = head_view(k_ptr, k_layout, coord, key_head, axes)
-    values = head_view(v_ptr, v_layout, coord, key_head, axes)
+    keys = halo_view(k_ptr, k_layout, coord, key_head, axes)
+    values = halo_view(v_ptr, v_layout, coord, key_head, axes)
     corner = windows.halo_first
     for _step in range(geometry.steps(windows, OTHER)):
         valid = geometry.before(windows.halo_end, corner, OTHER)
@@ -132,10 +132,10 @@ def attention_dkdv(
     dv = tl.zeros((geometry.volume(OWN), memory.padded(DV)), tl.float32)
     for gqa_index in range(heads.gqa_group.number):
         head = key_head * heads.gqa_group.number + gqa_index
-        queries = head_view(q_ptr, q_layout, coord, head, axes)
-        grads = head_view(grad_ptr, grad_layout, coord, head, axes)
-        lses = head_view(lse_ptr, lse_layout, coord, head, axes)
-        deltas = head_view(delta_ptr, delta_layout, coord, head, axes)
+        queries = halo_view(q_ptr, q_layout, coord, head, axes)
+        grads = halo_view(grad_ptr, grad_layout, coord, head, axes)
+        lses = halo_view(lse_ptr, lse_layout, coord, head, axes)
+        deltas = halo_view(delta_ptr, delta_layout, coord, head, axes)
         corner = windows.halo_first
         for _step in range(geometry.steps(windows, OTHER)):
             valid = geometry.before(windows.halo_end, corner, OTHER)

@@ -10,7 +10,7 @@ import triton.language as tl
 from rafters.attention.triton import geometry, memory, scores
 from rafters.attention.triton.arguments import Heads, Layout
 from rafters.attention.triton.geometry import PerAxis
-from rafters.attention.triton.memory import head_view, undilated_view
+from rafters.attention.triton.memory import halo_view, head_view, undilated_view
 
 
 @triton.jit
@@ -45,8 +45,8 @@ def attention_forward(
     row_sum = tl.zeros_like(row_max)
     out = tl.zeros((geometry.volume(OWN), memory.padded(DV)), tl.float32)
 
-    keys = head_view(k_ptr, k_layout, coord, key_head, axes)
-    values = head_view(v_ptr, v_layout, coord, key_head, axes)
+    keys = halo_view(k_ptr, k_layout, coord, key_head, axes)
+    values = halo_view(v_ptr, v_layout, coord, key_head, axes)
     corner = windows.halo_first
     for _step in range(geometry.steps(windows, OTHER)):
         valid = geometry.before(windows.halo_end, corner, OTHER)

@@ -4,6 +4,8 @@ A tile is a box of positions in one dilation group, with sides that are powers o
 row-major. A program owns one tile (OWN), whose results it writes. Its halo is the box of the keys
 that its queries see, or (OWNS_KEYS) of the queries that see its keys. It covers the halo with tiles
 (OTHER) that start at the halo's corner. What has a value per axis is a tuple, so any rank works.
+
+On a wrapped axis, a halo's positions run on past both ends. Only its addresses wrap around.
 """
 
 import math
@@ -102,7 +104,14 @@ def interval(
     at = tl.minimum(at, length - 1)
     size, stride = axis.size, axis.stride.number
     lead = size // 2 - stride // 2
-    if OWNS_KEYS:
+    if axis.wrap:
+        if OWNS_KEYS:  # the length is a multiple of the stride, and keeps the dividend positive
+            first = _round_down(at + lead + (length - size), axis) + (stride - length)
+            end = _round_down(at + lead, axis) + stride
+        else:
+            first = _round_down(at, axis) - lead
+            end = first + size
+    elif OWNS_KEYS:
         if axis.causal:
             first = at
             end = _round_down(at + size, axis)
@@ -116,6 +125,8 @@ def interval(
         first = tl.maximum(tl.minimum(_round_down(at, axis) + stride, length) - size, 0)
         end = at + 1
     else:
+        if axis.is_clipped:
+            size = tl.minimum(size, length)
         first = tl.minimum(tl.maximum(_round_down(at, axis) - lead, 0), length - size)
         end = first + size
     return first, end

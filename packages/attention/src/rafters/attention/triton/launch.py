@@ -109,7 +109,7 @@ def extra_gradients(
     """Of the extra keys, if any. `results` names the output for each parameter of the kernel."""
     if not problem.extra_keys:
         return []
-    whole_axes = [w._replace(stride=1, dilation=1, causal=False) for w in problem.windows]
+    whole_axes = [Window(w.length, w.size, 1, 1, False) for w in problem.windows]
     axes, count = _axes(whole_axes, tiles.other)
     key_tiles = ceil_div(problem.extra_keys, tiles.own[0])
     programs = problem.batches * problem.key_heads * key_tiles

@@ -1,4 +1,4 @@
-"""Loads and stores of tiles, at the caller's strides. Dilation is only addressing."""
+"""Loads and stores of tiles, at the caller's strides. Dilation and wrapping are only addressing."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,9 @@ class HeadView(NamedTuple):
     base: Any
     steps: PerAxis
     channel: Any
+    periods: PerAxis
+    """In a `halo_view`: for each axis, a tuple of the group's length if it wraps, or an empty one.
+    A tuple's size stays known at compile time, where a returned flag or None would not."""
 
 
 @triton.constexpr_function
@@ -28,7 +31,7 @@ def undilated_view(
     pointer: tl.tensor, layout: Layout, batch: tl.tensor, head: tl.tensor
 ) -> HeadView:
     base = pointer + tl.cast(batch, tl.int64) * layout.batch + tl.cast(head, tl.int64) * layout.head
-    return HeadView(base, layout.axes, layout.channel)
+    return HeadView(base, layout.axes, layout.channel, ())
 
 
 @triton.jit
@@ -40,7 +43,19 @@ def head_view(
     for i in tl.static_range(len(axes)):
         base += coord.groups[i] * layout.axes[i]
         steps += (layout.axes[i] * axes[i].dilation.number,)
-    return HeadView(base, steps, layout.channel)
+    return HeadView(base, steps, layout.channel, ())
+
+
+@triton.jit
+def halo_view(
+    pointer: tl.tensor, layout: Layout, coord: TileCoord, head: tl.tensor, axes: PerAxis
+) -> HeadView:
+    """For positions that may lie past the ends of a wrapped axis, by less than its length."""
+    view = head_view(pointer, layout, coord, head, axes)
+    periods: PerAxis = ()
+    for i in tl.static_range(len(axes)):
+        periods += ((coord.lengths[i],) if axes[i].wrap else (),)
+    return HeadView(view.base, view.steps, view.channel, periods)
 
 
 @triton.jit
@@ -57,7 +72,13 @@ def distances(steps: PerAxis, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tokens(view: HeadView, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
     """A pointer to each token's first channel."""
-    return view.base + distances(view.steps, corner, TILE)
+    elements = distances(view.steps, corner, TILE)
+    for i in tl.static_range(len(view.periods)):
+        if len(view.periods[i]) > 0:
+            at, length = corner[i] + offsets(TILE, i), view.periods[i][0]
+            around = length * view.steps[i]
+            elements += tl.where(at < 0, around, tl.where(at < length, 0, -around))
+    return view.base + elements
 
 
 @triton.jit
@@ -102,6 +123,6 @@ def apply_key_mask(
 ) -> tl.tensor:  # fmt: skip
     """The valid keys that `key_mask` does not hide."""
     if mask_ptr is not None:
-        mask = head_view(mask_ptr, layout, coord, coord.head, axes)
+        mask = halo_view(mask_ptr, layout, coord, coord.head, axes)
         valid &= load_one(mask, corner, valid, TILE) != 0
     return valid

@@ -10,7 +10,7 @@ import triton.language as tl
 from rafters.attention.triton import backward, geometry, memory, scores
 from rafters.attention.triton.arguments import Divisor, Heads, Layout
 from rafters.attention.triton.geometry import PerAxis, TileCoord
-from rafters.attention.triton.memory import head_view, undilated_view
+from rafters.attention.triton.memory import halo_view, head_view, undilated_view
 
 
 @triton.jit
@@ -90,8 +90,8 @@ def attention_drpb(
                 )
                 queries = head_view(q_ptr, q_layout, coord, head, axes)
                 grads = head_view(grad_ptr, grad_layout, coord, head, axes)
-                keys = head_view(k_ptr, k_layout, coord, key_head, axes)
-                values = head_view(v_ptr, v_layout, coord, key_head, axes)
+                keys = halo_view(k_ptr, k_layout, coord, key_head, axes)
+                values = halo_view(v_ptr, v_layout, coord, key_head, axes)
                 lses = head_view(lse_ptr, lse_layout, coord, head, axes)
                 deltas = head_view(delta_ptr, delta_layout, coord, head, axes)
                 q = memory.load(queries, own_corner, own, OWN, D)

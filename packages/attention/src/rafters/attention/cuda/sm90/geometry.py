@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from rafters.attention.cuda.sm90.tiling import Sides, Tiling
+from rafters.attention.cuda.window import border_settings
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.arguments import Field, i32, u32
@@ -105,7 +106,7 @@ def settings(
         "T": problem["q"].dtype,
         "D": problem.dim,
         "RANK": rank,
-        "CAUSAL": sum(window.causal << axis for axis, window in enumerate(problem.windows)),
+        **border_settings(problem.windows),
         "OWNS_KEYS": owns_keys,
         "OWNS_EXTRA": owns_extra,
         "HAS_EXTRA": has_extra,

@@ -44,14 +44,15 @@ __device__ inline void fill_suffix_masks(RowMask* suffix_masks, const Geometry& 
 }
 
 __device__ inline RowMask row_mask(const Window& window, const HaloTile& tile,
-                                   const RowMask* suffix_masks, const Geometry& geometry) {
+                                   const RowMask* suffix_masks, const WorkTile& work) {
   RowMask mask = {{ALL_BITS, ALL_BITS, ALL_BITS, ALL_BITS}};
 #pragma unroll
   for (int a = 0; a < RANK; ++a) {
-    const int side = geometry.axes[a].halo;
+    const int side = work.geometry.axes[a].halo;
     const int first = min(max(window.axes[a].first - tile.corner[a], 0), side);
-    const int end = min(max(window.axes[a].end - tile.corner[a], 0), side);
-    if (a == 0 && geometry.halo < TILE_N || __any_sync(FULL_MASK, end - first < side)) {
+    const int end =
+        min(max(work.end_in_piece(tile, a, window.axes[a].end) - tile.corner[a], 0), side);
+    if (a == 0 && work.geometry.halo < TILE_N || __any_sync(FULL_MASK, end - first < side)) {
       const RowMask from_first = suffix_masks[first], from_end = suffix_masks[end];
 #pragma unroll
       for (int i = 0; i < 4; ++i) mask.lanes[i] &= from_first.lanes[i] & ~from_end.lanes[i];

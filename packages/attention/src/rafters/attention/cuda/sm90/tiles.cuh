@@ -70,7 +70,10 @@ __device__ inline void load_halo_tile(Tile<TILE_N>& target, const HaloTile& tile
   if (HAS_EXTRA && tile.is_extra) {
     target.load<1>(extra_map, tile.head * extra_offsets.head, tile.corner, work.batch, barrier);
   } else {
-    target.load<RANK>(map, work.offset(offsets, tile.head), tile.corner, work.batch, barrier);
+    int corner[RANK];
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) corner[a] = work.grid_corner(tile, a);
+    target.load<RANK>(map, work.offset(offsets, tile.head), corner, work.batch, barrier);
   }
 }
 

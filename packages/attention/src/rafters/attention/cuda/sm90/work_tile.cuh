@@ -2,6 +2,9 @@
 //
 // Tiles are aligned to the end of what they cover, and any excess lies before the start. So no tile
 // passes the end of its dilation group, which TMA does not know. Before position 0, it reads zeros.
+//
+// A TMA box cannot wrap around, so a wrapped axis's halo is cut at the seams, positions 0 and
+// `length`. There all groups end where the tensor map does, and tiles align to each piece's start.
 #pragma once
 #include "../window.cuh"
 #include "geometry.cuh"
@@ -19,7 +22,7 @@ struct WorkTile {
   int batch, head, halo_head;
   int group[RANK], length[RANK];  // of the dilation group
   Range own[RANK];
-  Range halo[RANK];  // whole tiles
+  Range halo[RANK];  // whole tiles, unless the axis wraps
   int steps = 1;     // halo tiles
   // Under OWNS_EXTRA: the first own key, and the number of the box of queries.
   int first_extra, part = 0;
@@ -61,8 +64,18 @@ struct WorkTile {
   __device__ Range window_of(int position, int a) const {
     const Axis& axis = geometry.axes[a];
     if (OWNS_EXTRA) return own[a];
-    if (OWNS_KEYS) return queries_of(position, length[a], axis.size, axis.stride, CAUSAL >> a & 1);
-    return keys_of(position, length[a], axis.size, axis.stride, CAUSAL >> a & 1);
+    if (OWNS_KEYS) return queries_of(position, length[a], axis.size, axis.stride, a);
+    return keys_of(position, length[a], axis.size, axis.stride, a);
+  }
+
+  // The corner's position on the grid.
+  __device__ int grid_corner(const HaloTile& tile, int a) const {
+    return tile.corner[a] + wrap_offset(tile.corner[a], length[a], a);
+  }
+
+  // The end of a range of positions, or an earlier seam. Beyond that the tile holds zeros.
+  __device__ int end_in_piece(const HaloTile& tile, int a, int end) const {
+    return wraps(a) ? min(end, length[a] - wrap_offset(tile.corner[a], length[a], a)) : end;
   }
 
   __device__ HaloTile first_tile() const {
@@ -80,8 +93,8 @@ struct WorkTile {
 #pragma unroll
     for (int i = 0; i < RANK; ++i) {
       const int a = ROW_MAJOR ? RANK - 1 - i : i;
-      if (carries) tile.corner[a] += geometry.axes[a].halo;
-      carries = tile.corner[a] == halo[a].end;
+      if (carries) tile.corner[a] = end_in_piece(tile, a, tile.corner[a] + geometry.axes[a].halo);
+      carries = wraps(a) ? tile.corner[a] >= halo[a].end : tile.corner[a] == halo[a].end;
       if (carries) tile.corner[a] = halo[a].first;
     }
     if (OWNS_KEYS) tile.head += carries;
@@ -105,8 +118,15 @@ struct WorkTile {
     length[a] = group_length(axis.length, group[a], axis.dilation);
     own[a] = {tile * axis.own, min((tile + 1) * axis.own, length[a])};
     const Range low = window_of(own[a].first, a), high = window_of(own[a].end - 1, a);
-    const int count = u32(high.end - low.first + axis.halo - 1) / axis.halo;
-    halo[a] = {high.end - count * axis.halo, high.end};
-    steps *= count;
+    const auto tiles_in = [&](int size) -> int { return u32(size + axis.halo - 1) / axis.halo; };
+    if (wraps(a)) {
+      const int first = max(low.first, 0), end = min(high.end, length[a]);
+      halo[a] = {low.first, high.end};
+      steps *= tiles_in(first - low.first) + tiles_in(end - first) + tiles_in(high.end - end);
+    } else {
+      const int count = tiles_in(high.end - low.first);
+      halo[a] = {high.end - count * axis.halo, high.end};
+      steps *= count;
+    }
   }
 };

@@ -19,6 +19,8 @@ struct Arguments : Operands {
 // A warp has a lane for each pair of so many columns of keys and of queries.
 constexpr int KEYS = 4, QUERIES = WARP / KEYS;
 constexpr int DEPTH = SIZE[ROWS];
+// Whether each window has a row of keys for each row of its slots.
+constexpr bool SEES_ALL_ROWS = !is_causal(ROWS) && !is_clipped(ROWS);
 constexpr int TOKEN_BYTES = D * sizeof(float), RECORD_BYTES = 2 * TOKEN_BYTES + SAVED_BYTES;
 using Channels = Pack<float, D / WARP>;
 
@@ -34,11 +36,11 @@ struct Group {
   __device__ Range run(int first, int count) const { return {first, min(first + count, length)}; }
 
   __device__ Range keys(int query) const {
-    return keys_of(query, length, int(SIZE[A]), int(STRIDE[A]), CAUSAL[A]);
+    return keys_of(query, length, int(SIZE[A]), int(STRIDE[A]), A);
   }
 
   __device__ Range queries(Range keys) const {
-    const auto of = [&](int key) { return queries_of(key, length, SIZE[A], STRIDE[A], CAUSAL[A]); };
+    const auto of = [&](int key) { return queries_of(key, length, SIZE[A], STRIDE[A], A); };
     return {of(keys.first).first, of(keys.end - 1).end};
   }
 };
@@ -150,7 +152,7 @@ struct KeyGradient {
 #pragma unroll
       for (int i = 0; i < DEPTH; ++i) {
         const bool is_filled =
-            !CAUSAL[ROWS] || u32(i + DEPTH - seen_rows.first % DEPTH) % DEPTH < seen_rows.size();
+            SEES_ALL_ROWS || u32(i + DEPTH - seen_rows.first % DEPTH) % DEPTH < seen_rows.size();
         const float weight = reinterpret_cast<const float*>(slots + slot_offset(i, key))[is_dk] *
                              (is_dk ? arguments.scale : 1);
         weights[lane * DEPTH + i] = is_seen && is_filled ? weight : 0;

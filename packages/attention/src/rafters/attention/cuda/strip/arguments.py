@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rafters.attention.cuda.strip.variants import axes_of, on_three_axes
+from rafters.attention.cuda.window import border_settings
 from rafters.attention.problem import Problem
 from rafters.core.arguments import Field, f32, i32, i64, u32
 from rafters.core.compiler import Setting
@@ -76,7 +77,7 @@ def operand_settings(problem: Problem, is_forward: bool) -> dict[str, Setting]:
         "RANK": len(problem.windows),
         "SIZE": tuple(window.size for window in axes),
         "STRIDE": tuple(window.stride for window in axes),
-        "CAUSAL": tuple(int(window.causal) for window in axes),
+        **border_settings(axes),
         "BIASED": rpb is not None,
         "BiasType": rpb.dtype if rpb else torch.float32,
         "FOLD_SCALE": rpb is None and _may_fold_scale(problem.scale, is_forward),

@@ -10,7 +10,6 @@
 template <int A>
 struct Axis {
   static constexpr bool EXISTS = HAS_AXIS<A>;
-  static constexpr bool CAUSAL = config::CAUSAL[A];
   static constexpr int SIZE = config::SIZE[A], STRIDE = config::STRIDE[A];
   static constexpr int TILE = config::TILE[A];
   // A box of keys has this size. A box of queries is longer near a border: a multiple of it.
@@ -32,9 +31,12 @@ struct Axis {
   // What one own token meets.
   __device__ Range window(int own) const {
     if constexpr (!EXISTS) return {0, 1};
-    return OWNS_KEYS ? queries_of(own, length, SIZE, STRIDE, CAUSAL)
-                     : keys_of(own, length, int(SIZE), int(STRIDE), CAUSAL);
+    return OWNS_KEYS ? queries_of(own, length, SIZE, STRIDE, A)
+                     : keys_of(own, length, int(SIZE), int(STRIDE), A);
   }
+
+  // From a halo's position to that of its token.
+  __device__ int to_grid(int position) const { return wrap_offset(position, length, A); }
 
   // Where this warp's tile starts. That may be past the end.
   __device__ int tile(int block) const { return EXISTS ? (block * warps + warp) * TILE : 0; }
@@ -45,11 +47,11 @@ struct Axis {
 
   __device__ Range box_of_keys(int tile) const {
     const Range keys = halo(tile);
-    int first = max(min(keys.first, length - BOX), 0);
+    int first = wraps(A) ? keys.first : max(min(keys.first, length - BOX), 0);
     if constexpr (A == ROWS && BIAS_GRADIENT) {
       // Bias gradients stay in registers while the box keeps its offset from the tile, so it may
       // cross a border.
-      first = max(min(tile - (CAUSAL ? SIZE - 1 : SIZE / 2), keys.first), keys.end - BOX);
+      first = max(min(tile - (is_causal(A) ? SIZE - 1 : SIZE / 2), keys.first), keys.end - BOX);
     }
     return {first, first + BOX};
   }

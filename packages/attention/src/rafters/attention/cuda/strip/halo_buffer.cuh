@@ -1,7 +1,8 @@
 // The halo of a block's tiles, in a circular buffer of rows in shared memory, filled by `cp.async`.
 //
 // Rows stay while the next iteration needs them, so each is loaded once. While the warps compute,
-// as many of the next iteration's rows arrive as there is room for. Tokens off the grid are zeros.
+// as many of the next iteration's rows arrive as there is room for. Tokens off the grid are zeros,
+// but on a wrapped axis they come from its other end.
 //
 // The largest tokens leave no such room. In a query pass that ALTERNATES, keys then arrive while it
 // reads values, and values while it reads keys.
@@ -107,7 +108,8 @@ struct HaloBuffer {
     const u32 count = STAGGERS && threadIdx.x >= threads ? 0 : rows.size() * plane;
     const u32 step = threads / LANES;
     const Range columns = strip.staged_columns;
-    const u32 real_columns = min(columns.end, strip.columns.length) - columns.first;
+    const int real_length = strip.columns.length * (wraps(COLUMNS) ? 2 : 1);
+    const u32 real_columns = min(columns.end, real_length) - columns.first;
     u32 first = threadIdx.x / LANES;
     if constexpr (LANES == 4) first = first / 8 * 8 + interleaved(first % 8);
 #pragma unroll 1
@@ -115,14 +117,17 @@ struct HaloBuffer {
 #pragma unroll
       for (int i = 0; i < COPIES; ++i) {
         const u32 index = first + i * step;
-        const u32 row = IS_SEQUENCE ? 0 : __umulhi(index, arguments.per_row);
+        u32 row = IS_SEQUENCE ? 0 : __umulhi(index, arguments.per_row);
         const u32 rest = index - row * plane;
-        const u32 y = strip.middle.EXISTS ? __umulhi(rest, arguments.per_width) : 0;
+        u32 y = strip.middle.EXISTS ? __umulhi(rest, arguments.per_width) : 0;
         const u32 x = rest - y * width;
+        row += strip.rows.to_grid(rows.first + row);
+        y += strip.middle.to_grid(strip.staged_middle.first + y);
         const bool exists = (x < real_columns) & (rows.first + row < strip.rows.length) &
                             (strip.staged_middle.first + y < strip.middle.length);
         const u32 target = wrapped(free + index * RECORD_BYTES, arguments.buffer_bytes);
-        copy(Token{{row, y, x}, target, index < count, exists});
+        copy(Token{
+            {row, y, x + strip.columns.to_grid(columns.first + x)}, target, index < count, exists});
       }
     }
   }

@@ -60,7 +60,7 @@ def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
             sizes.append(round_up(size, variant.box[0]) if axis == 0 else size)
         else:
             size = box + round_up((count - 1) * tile, window.stride)
-            crosses_borders = axis == 0 and variant.sums_bias_gradient
+            crosses_borders = window.wrap or (axis == 0 and variant.sums_bias_gradient)
             most = lift(max, window.group_length(), box)
             sizes.append(size if crosses_borders else lift(min, size, most))
     return tuple(sizes)
@@ -98,8 +98,9 @@ def grouped_queries(problem: Problem) -> tuple[int, ...]:
 
 
 def can_save_scores(problem: Problem) -> bool:
-    """Where P and dS are smaller than Q, they take less traffic than the K and V they spare."""
-    if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE:
+    """Where P and dS are smaller than Q, they take less traffic than the K and V they spare.
+    Queries on the two sides of a wrapped axis's seam would keep a key in different slots."""
+    if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE or problem.wraps:
         return False
     queries, q = variant_of(problem, "query_gradient", saves_scores=True), problem["q"]
     if not is_short_panel(problem, queries.box) or queries.saved_bytes >= token_bytes(problem):

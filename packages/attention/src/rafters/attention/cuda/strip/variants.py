@@ -115,7 +115,7 @@ def _longest_halo(window: Window, tokens: int, of_keys: bool) -> int:
     for group in {0, window.dilation - 1}:
         length = window.group_length(group)
         starts = range(0, length, tokens)
-        for start in {*starts[:near], starts[(length - window.size) // tokens], starts[-1]}:
+        for start in {*starts[:near], starts[max(length - window.size, 0) // tokens], starts[-1]}:
             longest = max(longest, len(halo(range(start, min(start + tokens, length)), group)))
     return longest
 

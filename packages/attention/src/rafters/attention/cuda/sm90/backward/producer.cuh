@@ -108,7 +108,7 @@ struct Producer {
       fence_proxy_async();
       held_out ^= 1 << stage;
     }
-    const RowMask mask = row_mask(window, tile, smem.suffix_masks, geometry);
+    const RowMask mask = row_mask(window, tile, smem.suffix_masks, work);
     smem.masks[stage][threadIdx.x] = mask;
     const Bits* bits = mask.lanes;
     u32 flags = (bits[0] | bits[1] | bits[2] | bits[3] ? MEETS_SOME : 0) |
@@ -136,8 +136,9 @@ struct Producer {
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) {
       const Axis& axis = geometry.axes[a];
-      const int position = tile.corner[a] + (a ? pop_digit(column, axis.halo) : column);
-      index += (work.group[a] + max(position, 0) * axis.dilation) * int(strides.axes[a]);
+      const int at = work.grid_corner(tile, a) + (a ? pop_digit(column, axis.halo) : column);
+      const int position = wraps(a) ? min(at, work.length[a] - 1) : max(at, 0);
+      index += (work.group[a] + position * axis.dilation) * int(strides.axes[a]);
     }
     return tensors.statistics[index];
   }

@@ -61,7 +61,7 @@ struct Producer {
 
   __device__ void load_keys(const HaloTile& tile, const WorkTile& work, const Window& window) {
     begin_stage(tile, work, maps.k, arguments.k, maps.extra_k, arguments.extra_k);
-    smem.masks[kv_state.stage][threadIdx.x] = row_mask(window, tile, smem.suffix_masks, geometry);
+    smem.masks[kv_state.stage][threadIdx.x] = row_mask(window, tile, smem.suffix_masks, work);
     end_stage();
   }
 

@@ -39,6 +39,7 @@ def serves(problem: Problem) -> bool:
     return (
         gpu(problem).has(Feature.STMATRIX)
         and problem["q"].dtype != torch.float32
+        and not problem.wraps
         and problem.heads == problem.key_heads
         and all(problem[name].is_packed for name in ("q", "k", "v", "out"))
     )

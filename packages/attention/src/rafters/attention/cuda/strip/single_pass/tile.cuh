@@ -108,9 +108,9 @@ struct WarpTile {
         const auto from_origin = [&](Range x) {
           return u32(own) < length ? Range{x.first - origin, x.end - origin} : NOTHING;
         };
-        pairs.seen_by[r][a] = from_origin(queries_of(own, length, size, stride, CAUSAL[a]));
+        pairs.seen_by[r][a] = from_origin(queries_of(own, length, size, stride, a));
         queries = hull(queries, pairs.seen_by[r][a]);
-        keys = hull(keys, from_origin(keys_of(own, length, size, stride, CAUSAL[a])));
+        keys = hull(keys, from_origin(keys_of(own, length, size, stride, a)));
       }
       const Range mine = owned(step, a);
       const bool is_mine = is_walked || mine.contains(place[a]);

@@ -1,0 +1,95 @@
+"""Wrapped axes, and grids that are smaller than the window, against the dense float64 oracle."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from attention_checks import ON_GPU
+from border_calls import call_with, enough_images, random_border_call
+from harness import DEVICE, EXHAUSTIVE, each, each_family, few_or_all, normal
+from rafters.attention import na1d, na2d
+from rafters.attention.window import Window
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+each_row = each(["cuda.strip", "cuda.wgmma", "triton.halo", "torch"])
+
+
+def new_windows(length):
+    """All that wrap, and all that do not fit, up to one past the length."""
+    for size, dilation in itertools.product(range(1, length + 2), repeat=2):
+        for stride in range(1, size + 1):
+            if size * dilation > length:
+                yield from (Window(length, size, stride, dilation, x) for x in (False, True))
+            elif length % (dilation * stride) == 0:
+                yield Window(length, size, stride, dilation, False, True)
+
+
+def on_one_axis(window, backend):
+    batch = enough_images([window], backend)
+    if backend == "cuda.wgmma":
+        return call_with([window], 64, torch.float16, batch)
+    call = call_with([window], 32, torch.half if backend == "cuda.strip" else torch.float, batch)
+    if window.wrap or (window.size + window.stride) % 2:
+        call.arguments["rpb"] = normal(1, 2 * window.size - 1)
+    return call
+
+
+@pytest.mark.parametrize("length", few_or_all([6, 16], range(1, 17)))
+@each_row
+def test_each_setting_on_one_axis(backend, length):
+    """A kernel takes a sample, as it compiles variants or is interpreted."""
+    windows, rng = list(new_windows(length)), random.Random(length)
+    count = few_or_all(30, len(windows)) if backend == "torch" else 2 if ON_GPU else 1
+    for wraps in (False, True):
+        own = [window for window in windows if window.wrap == wraps]
+        for window in rng.sample(own, min(count, len(own))):
+            on_one_axis(window, backend).check(backend)
+
+
+@pytest.mark.sized_for_hopper
+@pytest.mark.parametrize("seed", range(60 if EXHAUSTIVE and ON_GPU else 6))
+@each_row
+def test_random_options(backend, seed):
+    random_border_call(seed, backend).check(backend)
+
+
+@each_family
+def test_a_ring_of_five(backend):
+    values = torch.arange(5.0, device=DEVICE).view(1, 5, 1, 1).repeat(1, 1, 1, 32)
+    out = na1d(0 * values, 0 * values, values, 3, wrap=True, backend=backend)
+    assert_close(out[0, :, 0, 0].cpu(), torch.tensor([5, 3, 6, 9, 7]) / 3)
+
+
+@each_family
+@pytest.mark.parametrize(("size", "stride"), [(128, 1), (2**50, 2**40)])
+def test_a_causal_window_longer_than_the_input_is_causal_attention(backend, size, stride):
+    q, k, v = normal(3, 1, 20, 1, 32)
+    out = na1d(q, k, v, size, stride=stride, is_causal=True, backend=backend)
+    heads_first = (x.double().movedim(2, 1) for x in (q, k, v))
+    dense = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
+    assert_close(out, dense.movedim(1, 2).float())
+
+
+@each_family
+def test_a_dilation_past_the_end_leaves_each_token_alone(backend):
+    q, k, v = normal(3, 1, 3, 1, 32)
+    assert_close(na1d(q, k, v, 5, dilation=2**40, backend=backend), v)
+
+
+@each_family
+def test_an_empty_grid(backend):
+    x, rpb = normal(2, 3, 0, 2, 32).requires_grad_(), normal(2, 5, 5).requires_grad_()
+    out = na2d(x, x, x, 3, dilation=2, rpb=rpb, backend=backend)
+    out.sum().backward()
+    assert out.shape == x.grad.shape == x.shape
+    assert not rpb.grad.any()
+
+
+def test_wrapping_equals_circular_padding():
+    (q, k, v), rpb = normal(3, 2, 6, 10, 2, 8), normal(2, 5, 9)
+    padded = (torch.cat([x[:, :, -4:], x, x[:, :, :4]], 2) for x in (q, k, v))
+    options = {"kernel_size": (3, 5), "dilation": (1, 2), "rpb": rpb}
+    assert_close(na2d(q, k, v, wrap=[False, True], **options), na2d(*padded, **options)[:, :, 4:-4])
