@@ -75,7 +75,7 @@ def check_every_operator(mesh):
 
 
 def check_other_axes_are_gathered(mesh):
-    for name in ("softmax", "topk", "topk_indices", "hadamard_rotate", "na2d", "na1d_qk"):
+    for name in ("softmax", "topk", "topk_indices", "hadamard_rotate", "na1d_qk"):
         assert compare(BY_NAME[name], mesh, "n", stays=False)[0].placements == (Replicate(),)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rafters.attention import checks, dispatch, reference
 from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_strides, describe
+from rafters.attention.sharding import call_with_halos
 from rafters.attention.window import count_pairs
 from rafters.core.axes import Axes
 from rafters.core.backend import family_of
@@ -54,11 +55,10 @@ def _flops(inputs: Sequence[str], *arguments: Any) -> int:
 
 
 def _axes(q: Tensor, *_: Any) -> Axes:
-    """The grid stays whole: a shard would need its neighbours' borders."""
-    grid = [None] * (q.ndim - 3)
+    grid = [f"grid {axis}" for axis in range(q.ndim - 3)]
     tokens, extra = ["batch", *grid, "heads", None], ["batch", None, "heads", None]
-    inputs = [tokens, tokens, tokens, ["heads", *grid], ["batch", *grid], extra, extra]
-    return Axes(inputs, [tokens, tokens[:-1]])
+    inputs = [tokens, tokens, tokens, ["heads", *[None] * len(grid)], tokens[:-2], extra, extra]
+    return Axes(inputs, [tokens, tokens[:-1]], grid)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -113,6 +113,7 @@ def _register(rank: int, wrapped: bool) -> tuple[Operator[Any], Operator[Any]]:
         reference=reference.forward,
         flops=partial(_flops, FORWARD_INPUTS),
         axes=_axes,
+        with_halos=call_with_halos,
         setup_context=_save,
         backward=partial(_backward, gradient),
     )
