@@ -73,6 +73,16 @@ class OptionsBackward(Tracked, suite="attention", series="options_backward"):
         return self.measure()
 
 
+class Wrapped(Tracked, suite="attention", series="wrapped"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
+class WrappedBackward(Tracked, suite="attention", series="wrapped_backward"):
+    def setup_cache(self) -> Cases:
+        return self.measure()
+
+
 class Cpu(Tracked, suite="attention", series="cpu"):
     def setup_cache(self) -> Cases:
         return self.measure()

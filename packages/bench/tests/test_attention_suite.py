@@ -51,6 +51,13 @@ def test_the_chain_is_checked_against_the_fused_call(name, monkeypatch):
     assert judge.examine("rafters")[0].status == "wrong"
 
 
+@pytest.mark.parametrize("name", ["wrapped", "wrapped_backward"])
+def test_padding_and_cropping_is_right_and_no_rival(name):
+    run = runner.measure([small(name, "cpu", ("rafters", "pad and crop"), dilation=[2, 1])], 1)
+    assert [m.status for m in run.series[0].cases[0].measurements] == ["ok", "ok"]
+    assert not run.speedups()
+
+
 def test_a_backward_is_timed_without_its_forward():
     calls = []
     backward = AttentionCall(lambda x: calls.append(x) or 3 * x, is_backward=True)

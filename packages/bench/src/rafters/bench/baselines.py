@@ -11,7 +11,7 @@ import torch
 from rich.text import Text
 
 from rafters.bench.timer import Call
-from rafters.bench.workload import FUSED
+from rafters.bench.workload import FUSED, PADDED
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ BASELINES = {
     "natten": Baseline("natten", ("natten.libnatten",), needs_gpu=True),  # not its fallback
     "flex": Baseline("triton", ("triton",)),
     FUSED: Baseline("triton", ("triton",)),
+    PADDED: Baseline("torch", ()),
     "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), needs_gpu=True),
     "sglang paged": _SGLANG,
     "sglang ragged": _SGLANG,

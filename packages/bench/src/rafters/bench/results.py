@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rafters.bench import files
-from rafters.bench.workload import ALL_CEILINGS, FUSED, HOST, OURS, Unit, is_baseline, is_ours
+from rafters.bench.workload import ALL_CEILINGS, HOST, OURS, YARDSTICKS, Unit, is_baseline, is_ours
 
 FORMAT = 1
 _OPTIONAL_KEYS = ("floor", "seed", "suite_hashes")
@@ -160,8 +160,8 @@ class Run:
         return {
             name: speedup
             for name, case in self.named_cases()
-            if f"/{HOST}/" not in name
-            if (ours := case.of(OURS)) and (speedup := case.speedup(ours)) and not case.of(FUSED)
+            if f"/{HOST}/" not in name and not any(map(case.of, YARDSTICKS))
+            if (ours := case.of(OURS)) and (speedup := case.speedup(ours))
         }
 
     def faults(self) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 OURS = "rafters"
 """The implementation that users get. "rafters:NAME" stands for `backend="NAME"`."""
-FUSED = "fused triton"
-"""The yardstick of unfused attention. It is timed as a baseline is, but is no rival."""
+YARDSTICKS = FUSED, PADDED = "fused triton", "pad and crop"
+"""Those of unfused and of wrapped attention. They are timed as baselines are, but are no rivals."""
 CEILINGS = ("copy", "copy kernel")
 """Those of an operator that writes as much as it reads."""
 READ_CEILINGS = ("read", "read kernel")

@@ -13,7 +13,7 @@ from rafters.bench.job import UnsupportedError
 from rafters.bench.suites.attention import chain, cudnn, natten
 from rafters.bench.suites.attention.calls import AttentionCall
 from rafters.bench.timer import Call, Inputs, Result
-from rafters.bench.workload import DENSE_CEILING, FUSED, backend_of, is_ours
+from rafters.bench.workload import DENSE_CEILING, FUSED, PADDED, backend_of, is_ours
 
 _LARGEST_NORMAL = 6  # standard deviations: about the largest of a billion draws
 _MASK_THRESHOLD = 1  # standard deviations: 16% of the keys are hidden, at random
@@ -39,10 +39,12 @@ class Job:
         causal: Sequence[bool] | None = None,
         key_mask: bool = False,
         additional_keys: int = 0,
+        wrap: bool = False,
     ) -> None:
         batch, *grid, heads, dim = shape
         value_dim = value_dim or dim
         self.is_gradient, self._rank, self._unfused = backward, len(grid), unfused
+        self._function = getattr(attention, f"na{self._rank}d")
         self._options: dict[str, Any] = {
             "kernel_size": tuple(window),
             "stride": tuple(stride),
@@ -50,6 +52,7 @@ class Job:
             "is_causal": tuple(causal) if causal else False,
             "scale": 1.0 if heads_first else dim**-0.5,
         }
+        self._wrap = {"wrap": (*[False] * (len(grid) - 1), True)} if wrap else {}
         largest_logit = _LARGEST_NORMAL * dim**0.5 * self._options["scale"]
         self.slack: float = torch.finfo(torch.float32).eps * largest_logit
 
@@ -100,9 +103,10 @@ class Job:
         optional = dict(zip(self._optional_names, rest, strict=True))
         tensors, options = (
             (q, k, v, *map(optional.get, _OPTIONAL)),
-            (*self._options.values(), False),
+            (*self._options.values(), False, *self._wrap.values()),
         )
-        return registration.FORWARD[self._rank].select(tensors, options, backend)[0].name
+        operators = registration.WRAPPED if self._wrap else registration.FORWARD
+        return operators[self._rank].select(tensors, options, backend)[0].name
 
     def call(self, implementation: str) -> Call:
         if is_ours(implementation) and self._unfused:
@@ -112,6 +116,8 @@ class Job:
             return self._fused(backend_of(implementation))
         if implementation == FUSED:
             return self._fused("triton")
+        if implementation == PADDED:
+            return AttentionCall(self._padded, self.is_gradient)
         if implementation == DENSE_CEILING:
             return cudnn.dense_backward(self.inputs[0])
         if self._optional_names:
@@ -126,8 +132,15 @@ class Job:
 
         return flex.compiled(self.inputs[0], self._options, self.is_gradient)
 
+    def _padded(self, *tokens: Tensor) -> Tensor:
+        """A wrapped last axis without `wrap`: circular padding. The crop is a view."""
+        margin = self._options["kernel_size"][-1] // 2 * self._options["dilation"][-1]
+        padded = (torch.cat([x[..., -margin:, :, :], x, x[..., :margin, :, :]], -3) for x in tokens)
+        out: Tensor = self._function(*padded, **self._options)
+        return out[..., margin:-margin, :, :]
+
     def _fused(self, backend: str) -> Call:
-        function = partial(getattr(attention, f"na{self._rank}d"), **self._options, backend=backend)
+        function = partial(self._function, **self._options, **self._wrap, backend=backend)
         names = self._optional_names
 
         def with_optional(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Any:

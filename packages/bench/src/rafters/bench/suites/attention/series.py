@@ -10,6 +10,7 @@ from rafters.bench.workload import (
     FUSED,
     ITEM_BYTES,
     OURS,
+    PADDED,
     Series,
     Workload,
 )
@@ -35,6 +36,8 @@ class _Layer:
     causal: tuple[bool, ...] | None = None
     key_mask: bool = False
     additional_keys: int = 0
+    wrap: bool = False
+    """Of the last axis."""
     x: int | None = None
     quick: bool = False
     eager: bool = False
@@ -50,6 +53,7 @@ class _Layer:
             "causal": list(self.causal or ()),
             "key_mask": self.key_mask,
             "additional_keys": self.additional_keys,
+            "wrap": self.wrap,
         }
         *tokens, dim = self.shape
         channels = prod(tokens) * (dim + (self.value_dim or dim))  # of q and v together
@@ -107,11 +111,14 @@ _WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (*_IMAGES
 _UNFUSED = tuple(replace(x, unfused=True, quick=False) for x in (_5x5(256), _NAT, _DINAT, _HDIT))
 _COSMOS = _Layer("cosmos", (1, 24, 44, 80, 16, 128), (24, 12, 24), stride=(1, 4, 8))
 _NAF = _Layer("naf", (1, 448, 448, 4, 64), 9, dilation=16, dtype="float32", value_dim=192)
+_GLOBES = (
+    _Layer("atlas", (4, 90, 181, 16, 72), 3),
+    _Layer("weathermesh", (1, 8, 90, 186, 32, 32), (5, 7, 7), dtype="float16"),
+)
 # Heads, head dims and windows are those of public models. The batches and some grids are ours.
 _MODELS = (
     _Layer("stormscope", (1, 256, 448, 16, 48), 31),
-    _Layer("atlas", (4, 90, 181, 16, 72), 3),
-    _Layer("weathermesh", (1, 8, 90, 186, 32, 32), (5, 7, 7), dtype="float16"),
+    *_GLOBES,
     _Layer("ltx-stage4", (1, 32, 68, 120, 8, 64), (3, 5, 5)),
     _Layer("segman", (16, 128, 128, 4, 24), 11, dtype="float16", bias=True),
     _Layer("oneformer", (2, 320, 320, 6, 32), 11, dilation=28, dtype="float16", bias=True),
@@ -176,6 +183,10 @@ SERIES = (
             "attention", "options", "Masks, causal axes, additional keys", (OURS, *CEILINGS), ()
         ),
         _OPTIONS,
+    ),
+    *_both_ways(
+        Series("attention", "wrapped", "Longitude wraps", (OURS, PADDED, *CEILINGS), ()),
+        [replace(layer, wrap=True) for layer in _GLOBES],
     ),
     Series(
         "attention",
