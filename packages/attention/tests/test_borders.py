@@ -28,12 +28,15 @@ def new_windows(length):
 
 
 def on_one_axis(window, backend):
+    """With one head, a tiny window's bias gradient is a single sum, which may cancel."""
     batch = enough_images([window], backend)
+    heads = 1 if backend == "triton.halo" and not ON_GPU else 4
     if backend == "cuda.wgmma":
-        return call_with([window], 64, torch.float16, batch)
-    call = call_with([window], 32, torch.half if backend == "cuda.strip" else torch.float, batch)
+        return call_with([window], 64, torch.float16, batch, heads)
+    dtype = torch.float16 if backend == "cuda.strip" else torch.float32
+    call = call_with([window], 32, dtype, batch, heads)
     if window.wrap or (window.size + window.stride) % 2:
-        call.arguments["rpb"] = normal(1, 2 * window.size - 1)
+        call.arguments["rpb"] = normal(heads, 2 * window.size - 1)
     return call
 
 
