@@ -48,8 +48,10 @@ def call_sharded(
     shardings = {}
     for axis, label in enumerate(splits):
         if label in axes.grid and mesh.size(axis) > 1:
-            dim = labels[names[0]].index(label)
-            shardings[axes.grid.index(label)] = _sharding(names[0], spread, local, dim, mesh, axis)
+            name = names[0]
+            dim = labels[name].index(label)
+            sharding = _sharding(name, spread[name], local[name], dim, axis)
+            shardings[axes.grid.index(label)] = sharding
     results = run(tuple([local.get(name) for name in names]), shardings)
 
     if "out" in present:
@@ -84,12 +86,9 @@ def call_on_rows(module: torch.nn.Module, x: DTensor, width: int) -> Any:
     )
 
 
-def _sharding(
-    name: str, wholes: dict[str, DTensor], local: dict[str, Tensor], dim: int,
-    mesh: DeviceMesh, axis: int,
-) -> Sharding:  # fmt: skip
+def _sharding(name: str, whole: DTensor, local: Tensor, dim: int, axis: int) -> Sharding:
     """`DTensor.from_local` takes any shards, and does not record where they lie."""
-    length, found = wholes[name].shape[dim], local[name].shape[dim]
+    mesh, length, found = whole.device_mesh, whole.shape[dim], local.shape[dim]
     sharding = Sharding(length, mesh.size(axis), mesh.get_local_rank(axis), mesh.get_group(axis))
     start, stop = sharding.shard(sharding.rank)
     if found != stop - start:
@@ -131,7 +130,8 @@ class _UnevenToLocal(torch.autograd.Function):
     def forward(ctx: Any, x: DTensor, grad_placements: list[Placement]) -> Tensor:
         ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, grad_placements, x.shape
         ctx.order = sorted(range(x.ndim), key=lambda axis: -x.stride()[axis])
-        return x.to_local().view_as(x.to_local())
+        local = x.to_local()
+        return local.view_as(local)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[DTensor, None]:
