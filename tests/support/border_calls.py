@@ -10,6 +10,13 @@ from harness import DEVICE, DTYPES, normal
 from rafters.attention.window import Window
 
 
+def each_border(length, size, stride, dilation):
+    """The plain window, the causal one, and the wrapped one if the length allows it."""
+    yield from (Window(length, size, stride, dilation, x) for x in (False, True))
+    if size * dilation <= length and length % (stride * dilation) == 0:
+        yield Window(length, size, stride, dilation, False, True)
+
+
 def enough_images(windows, backend):
     """On a handful of tokens, one cancellation can take a gradient's relative error past its bound.
     The interpreter has no time for more."""

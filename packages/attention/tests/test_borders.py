@@ -8,10 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import ON_GPU
-from border_calls import call_with, enough_images, random_border_call
+from border_calls import call_with, each_border, enough_images, random_border_call
 from harness import DEVICE, EXHAUSTIVE, each, each_family, few_or_all, normal
 from rafters.attention import na1d, na2d
-from rafters.attention.window import Window
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 each_row = each(["cuda.strip", "cuda.wgmma", "triton.halo", "torch"])
@@ -21,10 +20,8 @@ def new_windows(length):
     """All that wrap, and all that do not fit, up to one past the length."""
     for size, dilation in itertools.product(range(1, length + 2), repeat=2):
         for stride in range(1, size + 1):
-            if size * dilation > length:
-                yield from (Window(length, size, stride, dilation, x) for x in (False, True))
-            elif length % (dilation * stride) == 0:
-                yield Window(length, size, stride, dilation, False, True)
+            windows = each_border(length, size, stride, dilation)
+            yield from (window for window in windows if window.wrap or size * dilation > length)
 
 
 def on_one_axis(window, backend):

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attention_checks import FUNCTIONS, TRAINED, keys_of, plain_call, positions_of
+from border_calls import call_with, each_border
 from harness import DEVICE, ROOT, few_or_all, normal, rarely, run_python
 from rafters.attention import NeighborhoodAttention2D, compat, na1d, na2d
 from rafters.attention.sharding import slab_of
@@ -28,9 +29,7 @@ _ON_THE_GRID = ("query", "key", "value", "key_mask")
 def windows_on(length):
     for size, dilation in itertools.product(range(1, length + 2), range(1, 6)):
         for stride in range(1, min(size, 4) + 1):
-            yield from (Window(length, size, stride, dilation, x) for x in (False, True))
-            if size * dilation <= length and length % (stride * dilation) == 0:
-                yield Window(length, size, stride, dilation, False, True)
+            yield from each_border(length, size, stride, dilation)
 
 
 @pytest.mark.parametrize("length", few_or_all([1, 7, 12], range(1, 25)))
@@ -104,9 +103,8 @@ def random_call(rng, rank):
     if rng.random() < 0.4:
         windows[0] = rng.choice([w for w in windows_on(rng.choice([4, 8, 12])) if w.wrap])
     rng.shuffle(windows)
-    grid, size, *rest = zip(*windows, strict=True)
-    options = dict(zip(("stride", "dilation", "is_causal", "wrap"), rest, strict=True))
-    call = plain_call((2, *grid, 2, 3), size, torch.float64, **options)
+    grid, size, *_ = zip(*windows, strict=True)
+    call = call_with(windows, 3, torch.float64, batch=2, heads=2)
     optional = [
         {"rpb": normal(2, *(2 * k - 1 for k in size)).double()},
         {"key_mask": normal(2, *grid) < 0.5},

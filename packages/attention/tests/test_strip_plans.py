@@ -118,12 +118,15 @@ def design_of(q, size, gpu=H100, **options):
         (meta(4, 256, 256, 4, 128), 5, {}, "saved for key_gradient"),
         (meta(4, 256, 256, 4, 128, dtype=F32), 5, {}, "saved for apply_scores"),
         (meta(4, 256, 256, 4, 64), 5, {}, "whole box"),  # its scores are as large as Q
-        (meta(128, 56, 56, 2, 32), 7, {"wrap": True}, "two passes"),
-        (meta(4, 256, 256, 4, 128), 5, {"wrap": True}, "whole box"),
     ],
 )
 def test_the_backward_takes_the_design_that_measured_fastest(q, size, options, expected):
     assert design_of(q, size, **options) == expected
+
+
+def test_a_wrapped_backward_has_no_single_pass_and_saves_no_scores():
+    assert design_of(meta(128, 56, 56, 2, 32), 7, wrap=True) == "two passes"
+    assert design_of(meta(4, 256, 256, 4, 128), 5, wrap=True) == "whole box"
 
 
 def test_a_band_of_tiles_holds_every_pair_that_meets():

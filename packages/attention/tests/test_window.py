@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from attention_checks import keys_of, positions_of
+from border_calls import each_border
 from harness import DEVICE, each_family
 from rafters.attention import na1d
 from rafters.attention.triton import arguments, geometry
@@ -38,9 +39,7 @@ def all_windows(lengths, most_groups):
     for length, dilation in itertools.product(lengths, range(1, most_groups + 1)):
         for size in range(1, length // dilation + 3):
             for stride in range(1, size + 1):
-                yield from (Window(length, size, stride, dilation, x) for x in (False, True))
-                if size * dilation <= length and length % (stride * dilation) == 0:
-                    yield Window(length, size, stride, dilation, False, True)
+                yield from each_border(length, size, stride, dilation)
 
 
 def intervals(window):
