@@ -2,18 +2,27 @@
 
 import itertools
 import random
+from collections import defaultdict
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import ON_GPU
+from attention_checks import ON_GPU, Call, keys_of
 from border_calls import call_with, each_border, enough_images, random_border_call
 from harness import DEVICE, EXHAUSTIVE, each, each_family, few_or_all, normal
 from rafters.attention import na1d, na2d
+from rafters.attention.problem import windows_of
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 each_row = each(["cuda.strip", "cuda.wgmma", "triton.halo", "torch"])
+
+
+@pytest.fixture(autouse=True)
+def _own_backward(request, monkeypatch):
+    """A backward is the best of its family, which for a small window is `cuda.strip`."""
+    if "cuda.wgmma" in request.node.name:
+        monkeypatch.setattr("rafters.attention.cuda.strip.limits._DIMS", ())
 
 
 def new_windows(length):
@@ -24,7 +33,7 @@ def new_windows(length):
             yield from (window for window in windows if window.wrap or size * dilation > length)
 
 
-def on_one_axis(window, backend):
+def on_one_axis(window, backend, may_have_bias=True):
     """With one head, a tiny window's bias gradient is a single sum, which may cancel."""
     batch = enough_images([window], backend)
     heads = 1 if backend == "triton.halo" and not ON_GPU else 4
@@ -32,7 +41,7 @@ def on_one_axis(window, backend):
         return call_with([window], 64, torch.float16, batch, heads)
     dtype = torch.float16 if backend == "cuda.strip" else torch.float32
     call = call_with([window], 32, dtype, batch, heads)
-    if window.wrap or (window.size + window.stride) % 2:
+    if may_have_bias and (window.wrap or (window.size + window.stride) % 2):
         call.arguments["rpb"] = normal(heads, 2 * window.size - 1)
     return call
 
@@ -47,6 +56,28 @@ def test_each_setting_on_one_axis(backend, length):
         own = [window for window in windows if window.wrap == wraps]
         for window in rng.sample(own, min(count, len(own))):
             on_one_axis(window, backend).check(backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("length", range(1, 17))
+@each(["cuda.strip", "cuda.wgmma", "triton.halo"])
+def test_no_setting_is_left_out_on_the_kernels(backend, length):
+    """Settings with the same keys share one run of the oracle."""
+    alike = defaultdict(list)
+    for window in new_windows(length):
+        alike[windows_of(*zip(window), keeps_size=False)].append(window)
+    for first, *others in alike.values():
+        call = on_one_axis(first, backend, may_have_bias=False)
+        call.check(backend)
+        expected, differs = call.on(backend), torch.tensor(False, device=DEVICE)
+        for window in others:
+            assert all(keys_of(i, *window) == keys_of(i, *first) for i in range(length)), window
+            names = ("kernel_size", "stride", "dilation")
+            arguments = call.arguments | dict(zip(names, window[1:4], strict=True))
+            for name, result in Call(arguments, call.grads).on(backend).items():
+                differs |= (result != expected[name]).any()
+        assert not differs, first
 
 
 @pytest.mark.sized_for_hopper

@@ -57,7 +57,6 @@ def large_calls():
     """The last two have several work tiles for each block, from the tile counter, and partial sums
     for their additional keys."""
     tuning(current_gpu(), "sm90_attention").dynamic_steps = 0
-    strip_limits._DIMS = ()  # or it would take a small window's backward
     yield from map(random_large_call, SEEDS)
     for dim in (64, 128):
         call = plain_call((9, 31, 41, 2, dim), 13, torch.bfloat16)
@@ -74,6 +73,8 @@ def calls(backend):
 
 
 def launch_all(backend, at_borders=False):
+    if backend == "cuda.wgmma":
+        strip_limits._DIMS = ()  # or it would take a small window's backward
     if at_borders:
         return (random_border_call(seed, backend).on(backend) for seed in range(6))
     if backend == "unfused":
