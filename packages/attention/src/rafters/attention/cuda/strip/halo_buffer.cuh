@@ -57,7 +57,7 @@ struct HaloBuffer {
     --iterations_left;
   }
 
-  // Where a staged token lies.
+  // Where a staged token's record lies.
   __device__ u32 offset(int row, int y, int x) const {
     const int middle = y - strip.staged_middle.first, column = x - strip.staged_columns.first;
     return after(origin, row - now.rows.first) +
@@ -89,7 +89,7 @@ struct HaloBuffer {
 
   // A token to load. Its position counts from the first loaded token's.
   struct Token {
-    u32 position[3], target;
+    u32 position[3], record;
     bool predicate, exists;
 
     __device__ u32 offset(const Strides& strides, u32 first) const {
@@ -125,9 +125,9 @@ struct HaloBuffer {
         y += strip.middle.to_grid(strip.staged_middle.first + y);
         const bool exists = (x < real_columns) & (rows.first + row < strip.rows.length) &
                             (strip.staged_middle.first + y < strip.middle.length);
-        const u32 target = wrapped(free + index * RECORD_BYTES, arguments.buffer_bytes);
+        const u32 record = wrapped(free + index * RECORD_BYTES, arguments.buffer_bytes);
         copy(Token{
-            {row, y, x + strip.columns.to_grid(columns.first + x)}, target, index < count, exists});
+            {row, y, x + strip.columns.to_grid(columns.first + x)}, record, index < count, exists});
       }
     }
   }
@@ -155,24 +155,27 @@ struct HaloBuffer {
     const u32 second = start(b, iter, rows, SECOND_PACKED * chunk);
     const u32 third = start(saved, iter, rows, SAVED_SCORES * chunk);
     each_token<LANES, COPIES>(rows, threads, [&](Token token) {
+      const u32 target = chunk_offset(token.record, chunk);
       if constexpr (WITH_FIRST) {
-        copy<FIRST_PACKED, LINES>(token, FIRST, chunk, OWNS_KEYS ? tensors.q : tensors.k, a, first);
+        const char* tensor = OWNS_KEYS ? tensors.q : tensors.k;
+        copy<FIRST_PACKED, LINES>(token, target + FIRST, chunk, tensor, a, first);
       }
       if constexpr (WITH_SECOND) {
         const char* tensor = OWNS_KEYS ? tensors.grad : tensors.v;
-        copy<SECOND_PACKED, LINES>(token, SECOND, chunk, tensor, b, second);
+        copy<SECOND_PACKED, LINES>(token, target + SECOND, chunk, tensor, b, second);
       }
       if constexpr (OWNS_KEYS && SAVED_SCORES) {
 #pragma unroll
         for (int i = 0; 16 * i < SAVED_BYTES; i += LANES) {
           token.predicate &= 16 * (i + chunk) < min(SPARE_BYTES, SAVED_BYTES);
-          copy<true, 1>(token, SPARE + 16 * i, chunk, tensors.saved, saved, third + i);
+          const u32 spare = spare_offset(token.record) + 16 * (i + chunk);
+          copy<true, 1>(token, spare, chunk, tensors.saved, saved, third + i);
         }
       }
     });
     if constexpr (OWNS_KEYS && !SAVED_SCORES) {
       each_token<1, 1>(rows, threads, [&](const Token& token) {
-        cp_async_if<8>(true, shared_address(shared_memory) + token.target + SPARE,
+        cp_async_if<8>(true, shared_address(shared_memory) + spare_offset(token.record),
                        element<float2>(tensors.saved, token.offset(saved, third)), token.exists);
       });
     }
@@ -182,10 +185,9 @@ struct HaloBuffer {
   }
 
   template <bool PACKED, int LINES>
-  __device__ static void copy(const Token& token, int tensor_offset, u32 chunk, const char* tensor,
+  __device__ static void copy(const Token& token, u32 target, u32 chunk, const char* tensor,
                               const Strides& strides, u32 first) {
     const u32 offset = token.offset(strides, first);
-    const u32 target = token.target + chunk * 16 + tensor_offset;
     if constexpr (PACKED) {
 #pragma unroll
       for (int line = 0; line < LINES; ++line) {

@@ -18,8 +18,7 @@ struct KeyGradient {
   template <int N>
   __device__ static void each_score(const Panel& panel, const Strip& strip, auto use) {
     u32 offset = panel.iterator.direct;
-    const int to_saved =
-        (quad_lane() - interleaved(quad_index())) * RECORD_BYTES - strip.first_chunk() * 16 + SPARE;
+    const int to_saved = panel.iterator.to_spare - strip.d_split * SPLIT_BYTES;
 #pragma unroll
     for (int n = 0; n < N; ++n, offset = panel.iterator.after(offset, 1)) {
 #pragma unroll

@@ -50,7 +50,7 @@ def largest_box(problem: Problem, variant: Variant) -> Triple:
 
 
 def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
-    """The most positions that one iteration needs."""
+    """The most positions that one iteration needs. Records come in pairs along the columns."""
     sizes = []
     for axis, (window, tile, box, count) in enumerate(
         zip(axes_of(problem), variant.tile, largest_box(problem, variant), tiles, strict=True)
@@ -63,7 +63,7 @@ def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:
             crosses_borders = window.wrap or (axis == 0 and variant.sums_bias_gradient)
             most = lift(max, window.group_length(), box)
             sizes.append(size if crosses_borders else lift(min, size, most))
-    return tuple(sizes)
+    return (*sizes[:2], round_up(sizes[2], 2))
 
 
 def _bias_bytes(problem: Problem, variant: Variant) -> tuple[int, int]:

@@ -20,10 +20,24 @@ constexpr int QUAD_BYTES = 4 * Chunk::BYTES;
 constexpr int SPLIT_BYTES = TOKEN_BYTES / D_SPLITS;  // of one token, in one warp
 constexpr int CHUNKS = SPLIT_BYTES / QUAD_BYTES;     // of one token, in one lane
 
-// A staged token's record: its two tensors (K and V, or Q and dO), then an odd multiple of 16
-// bytes, which avoids bank conflicts, and holds what was saved of a query.
-constexpr int FIRST = 0, SECOND = TOKEN_BYTES, SPARE = 2 * TOKEN_BYTES;
-constexpr int RECORD_BYTES = SPARE + SPARE_BYTES;
+// A staged token's record has its two tensors (K and V, or Q and dO), and a spare odd multiple of
+// 16 bytes, which avoids bank conflicts and holds what was saved of a query.
+//
+// `cp.async` fetches a sector twice if its target straddles a multiple of 32 bytes. So every other
+// record has its spare bytes first, and swaps each sector's two chunks to keep the banks apart. A
+// row has an even number of records, so all of a column's are alike.
+constexpr int FIRST = 0, SECOND = TOKEN_BYTES;
+constexpr int RECORD_BYTES = 2 * TOKEN_BYTES + SPARE_BYTES;
+
+// Of a 16-byte chunk of the FIRST tensor. Those of later sectors are whole sectors further on.
+__device__ inline u32 chunk_offset(u32 record, u32 chunk) {
+  const u32 swap = record & 16;
+  return record + swap * (SPARE_BYTES / 16) + (chunk * 16 ^ swap);
+}
+
+__device__ inline u32 spare_offset(u32 record) {
+  return record + (record & 16 ? 0 : 2 * TOKEN_BYTES);
+}
 
 __device__ inline int quad_index() { return lane_index() / 4; }
 __device__ inline int quad_lane() { return threadIdx.x % 4; }
@@ -64,16 +78,18 @@ struct OwnTile {
 // Steps from n-tile to n-tile: down the halo buffer's rows, or along a sequence.
 struct SmemIterator {
   u32 direct, transposed;  // this lane's offsets, for `mma_nt` and for `Accumulator::add`
+  int to_spare;            // from `direct` to the spare bytes of this lane's first score's token
   u32 row_bytes, buffer_bytes;
 
   __device__ SmemIterator(u32 n_tile, u32 row_bytes, u32 buffer_bytes)
       : row_bytes(row_bytes), buffer_bytes(buffer_bytes) {
     const int lane = lane_index();
-    direct = n_tile + interleaved(quad_index()) * RECORD_BYTES + quad_lane() * 16;
+    direct = chunk_offset(n_tile + interleaved(quad_index()) * RECORD_BYTES, quad_lane());
+    to_spare = spare_offset(n_tile + quad_lane() * RECORD_BYTES) - direct;
     if constexpr (IS_FLOAT) {
-      transposed = n_tile + quad_lane() * RECORD_BYTES + interleaved(quad_index()) * 16;
+      transposed = chunk_offset(n_tile + quad_lane() * RECORD_BYTES, interleaved(quad_index()));
     } else {
-      const u32 in_first = n_tile + interleaved(lane % 8) * RECORD_BYTES + lane / 16 * 16;
+      const u32 in_first = chunk_offset(n_tile + interleaved(lane % 8) * RECORD_BYTES, lane / 16);
       transposed = after(in_first, lane / 8 % 2);
     }
   }

@@ -34,7 +34,7 @@ template <int N>
 __device__ void save_scores(const float (&p)[N][4], const float (&ds)[N][4], const Box& box,
                             const Panel& panel, const SplitD& split_d) {
   const Strip& strip = box.buffer.strip;
-  char* slots = split_d.scratch() + quad_index() * SAVED_BYTES;
+  char* slots = split_d.scratch() + quad_index() * (SAVED_BYTES + 16);  // against bank conflicts
 #pragma unroll
   for (int turn = 0; turn < 2 / D_SPLITS; ++turn) {
     const int r = D_SPLITS > 1 ? strip.d_split : turn;  // two warps take 8 queries each

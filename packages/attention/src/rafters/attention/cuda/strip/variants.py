@@ -69,14 +69,14 @@ class Variant:
 
     @property
     def spare_bytes(self) -> int:
-        """After a staged token's two tensors. An odd multiple of 16 avoids bank conflicts."""
+        """Beside a staged token's two tensors. An odd multiple of 16 avoids bank conflicts."""
         return round_up(self.score_bytes * self.owns_keys, 16) | 16
 
     @property
     def exchanged_tiles(self) -> int:
         """How many n-tiles of scores two warps that split the head dim exchange at a time."""
         if self.saves_scores:  # it also gathers the scores of 8 queries there
-            return max(4 * (self.d_splits > 1), ceil_div(self.saved_bytes, 64))
+            return max(4 * (self.d_splits > 1), ceil_div(self.saved_bytes + 16, 64))
         return self.step_tiles * (1 if self.kernel == "forward" else 2) * (self.d_splits > 1)
 
 
