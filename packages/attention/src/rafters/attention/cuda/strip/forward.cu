@@ -111,5 +111,6 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       queries.refill();
     }
     if (!buffer.has_next()) break;
+    buffer.fetch_late();
   }
 }

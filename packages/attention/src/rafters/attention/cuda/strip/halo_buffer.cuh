@@ -46,12 +46,16 @@ struct HaloBuffer {
     }
   }
 
-  // Ends an iteration. The rows that had no room until now are loaded late.
-  __device__ void advance() {
+  // After an iteration's last read: loads the late rows, which had no room until now.
+  __device__ void fetch_late() {
     if (!ALTERNATES && first_late_row() < next.rows.end) {
       __syncthreads();
       fetch(next, {first_late_row(), next.rows.end}, blockDim.x);
     }
+  }
+
+  // Ends an iteration, after `fetch_late`.
+  __device__ void advance() {
     origin = after(origin, (continues() ? next.rows.first : now.rows.end) - now.rows.first);
     now = next;
     --iterations_left;

@@ -112,5 +112,6 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       keys.refill(), values.refill();
     }
     if (!buffer.has_next()) break;
+    buffer.fetch_late();
   }
 }

@@ -6,7 +6,7 @@
 // chunks of 16 adjacent bytes, and own tokens need no exchange between lanes.
 //
 // float32 takes three TF32 products (Ootomo and Yokota). The tensor cores truncate their sums, so
-// they accumulate only 16 terms, and the CUDA cores add those up.
+// as a rule they accumulate only 16 terms, and the CUDA cores add those up (promotion).
 #pragma once
 #include <rafters/ptx/mma.cuh>
 
@@ -114,6 +114,13 @@ __device__ inline Chunk staged_chunk(u32 offset, int constant) {
   return {{words.x, words.y, words.z, words.w}};
 }
 
+// How a float32 product trades precision for instructions. Logits are always ROUNDED.
+enum class Tf32 {
+  ROUNDED,
+  TRUNCATED,   // of the staged operand: see `Operand::truncated`
+  UNPROMOTED,  // and the tensor cores keep the whole sum, which must be short
+};
+
 // Four words of an operand. In float32, as the sum of two TF32 numbers.
 struct Operand {
   u32 high[4], low[4];
@@ -142,16 +149,11 @@ struct Operand {
     }
     return x;
   }
-
-  template <bool TRUNCATED>
-  __device__ static Operand of(const u32 (&words)[4]) {
-    return TRUNCATED ? truncated(words) : Operand(words[0], words[1], words[2], words[3]);
-  }
 };
 
 // Two k-steps. With the operands swapped, OWNS_KEYS adds the same terms in the same order, so all
 // kernels get the same bits for a logit.
-__device__ inline void add_product(float (&sums)[4], const Operand (&a)[2], const Operand& b) {
+__device__ inline void add_promoted(float (&sums)[4], const Operand (&a)[2], const Operand& b) {
   float part[4] = {};
   if constexpr (IS_FLOAT) {
 #pragma unroll
@@ -171,30 +173,63 @@ __device__ inline void add_product(float (&sums)[4], const Operand (&a)[2], cons
   }
 }
 
-// `other(n, i)` is this lane's chunk i of n-tile n.
-template <bool TRUNCATED = false, int N, class Other>
-__device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
+// If UNPROMOTED, the products with a low part go to `corrections`, so that `sums` is truncated only
+// once in a k-step. `add_corrections` completes it.
+template <Tf32 MODE>
+__device__ void add_product(float (&sums)[4], float (&corrections)[4], const Operand (&a)[2],
+                            const u32 (&words)[4]) {
+  const Operand b = MODE == Tf32::ROUNDED ? Operand(words[0], words[1], words[2], words[3])
+                                          : Operand::truncated(words);
+  if constexpr (IS_FLOAT && MODE == Tf32::UNPROMOTED) {
 #pragma unroll
-  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = IS_FLOAT ? -0.f : 0;  // -0 + x is x
+    for (int i = 0; i < 2; ++i) {
+      mma_sync<T>(corrections, a[i].low, b.high[2 * i], b.high[2 * i + 1]);
+      mma_sync<T>(sums, a[i].high, b.high[2 * i], b.high[2 * i + 1]);
+      mma_sync<T>(corrections, a[i].high, b.low[2 * i], b.low[2 * i + 1]);
+    }
+  } else {
+    add_promoted(sums, a, b);
+  }
+}
+
+template <Tf32 MODE, int N>
+__device__ void add_corrections(float (&sums)[N][4], const float (&corrections)[N][4]) {
+  if constexpr (IS_FLOAT && MODE == Tf32::UNPROMOTED) {
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) sums[i / 4][i % 4] += corrections[i / 4][i % 4];
+  }
+}
+
+// `other(n, i)` is this lane's chunk i of n-tile n.
+template <Tf32 MODE = Tf32::ROUNDED, int N, class Other>
+__device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
+  constexpr float START = IS_FLOAT && MODE != Tf32::UNPROMOTED ? -0.f : 0;  // -0 + x is x
+  float corrections[N][4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = START;
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i) {
+    // A branch that is never taken. In one basic block, ptxas puts off the promotions until it has
+    // no registers left to overlap the products.
+    if (D_SPLITS > 1 && N > 2 && i > 0 && blockIdx.z > i + 8 * (MODE != Tf32::ROUNDED)) continue;
     const u32 *x = own.chunks[0][i].words, *y = own.chunks[1][i].words;
     const Operand a[2] = {{x[0], y[0], x[1], y[1], zero}, {x[2], y[2], x[3], y[3], zero}};
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const Chunk b = other(n, i);
-      add_product(scores[n], a, Operand::of<TRUNCATED>(b.words));
+      add_product<MODE>(scores[n], corrections[n], a, b.words);
     }
   }
+  add_corrections<MODE>(scores, corrections);
 }
 
 // own x staged^T, over N n-tiles of the staged TENSOR: S = Q K^T, for one.
-template <int TENSOR, bool TRUNCATED = false, int N>
+template <int TENSOR, Tf32 MODE = Tf32::ROUNDED, int N>
 __device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const SmemIterator& iterator) {
   u32 offsets[N] = {iterator.direct};
 #pragma unroll
   for (int n = 1; n < N; ++n) offsets[n] = iterator.after(offsets[n - 1], 1);
-  mma_nt_with<TRUNCATED>(scores, own, iterator.direct >> 31, [&](int n, int i) {
+  mma_nt_with<MODE>(scores, own, iterator.direct >> 31, [&](int n, int i) {
     return staged_chunk(offsets[n], TENSOR + i * QUAD_BYTES);
   });
 }
@@ -221,17 +256,19 @@ struct Accumulator {
 
   float values[CHANNEL_TILES][4] = {};
 
-  template <int TENSOR, bool TRUNCATED = false, int N>
+  template <int TENSOR, Tf32 MODE = Tf32::ROUNDED, int N>
   __device__ void add(const float (&p)[N][4], const SmemIterator& iterator) {
     u32 offset = iterator.transposed;
+    float corrections[CHANNEL_TILES][4] = {};
 #pragma unroll
     for (int n = 0; n < N; n += 2, offset = iterator.after(offset, 2)) {
       if constexpr (IS_FLOAT) {
-        add_floats<TENSOR, TRUNCATED>(p[n], p[n + 1], offset, iterator.after(offset, 1));
+        add_floats<TENSOR, MODE>(corrections, p[n], p[n + 1], offset, iterator.after(offset, 1));
       } else {
         add_16bit(p[n], p[n + 1], offset + TENSOR);
       }
     }
+    add_corrections<MODE>(values, corrections);
   }
 
   __device__ void multiply(int r, float factor) {
@@ -259,8 +296,9 @@ struct Accumulator {
     }
   }
 
-  template <int TENSOR, bool TRUNCATED>
-  __device__ void add_floats(const float (&x)[4], const float (&y)[4], u32 first, u32 second) {
+  template <int TENSOR, Tf32 MODE>
+  __device__ void add_floats(float (&corrections)[CHANNEL_TILES][4], const float (&x)[4],
+                             const float (&y)[4], u32 first, u32 second) {
     const auto bits = [](float value) { return __float_as_uint(value); };
     const Operand a[2] = {{bits(x[0]), bits(x[2]), bits(x[1]), bits(x[3])},
                           {bits(y[0]), bits(y[2]), bits(y[1]), bits(y[3])}};
@@ -273,9 +311,8 @@ struct Accumulator {
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        add_product(
-            values[i + j], a,
-            Operand::of<TRUNCATED>({b[0].words[j], b[1].words[j], b[2].words[j], b[3].words[j]}));
+        add_product<MODE>(values[i + j], corrections[i + j], a,
+                          {b[0].words[j], b[1].words[j], b[2].words[j], b[3].words[j]});
       }
     }
   }

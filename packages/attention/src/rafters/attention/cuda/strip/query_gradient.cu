@@ -10,6 +10,15 @@
 // Two panels each keep their own sums of the bias gradient. More than two share one set.
 constexpr int SETS = BIAS_GRADIENT && Box::PANELS == 2 ? 2 : 1;
 
+// Only small windows save their scores, so their sums are short. A key pass that computes dP again
+// must get the same bits, or delta would not cancel.
+constexpr Tf32 DP_MODE = SAVED_SCORES ? Tf32::UNPROMOTED : Tf32::ROUNDED;
+constexpr Tf32 WHOLE_DQ_MODE = SAVED_SCORES ? Tf32::UNPROMOTED : Tf32::TRUNCATED;
+
+// Whether the stores of dQ follow the loads of late rows, and so hide their latency. The others
+// seldom have late rows, and would spill.
+constexpr bool STORES_LAST = TOKEN_BYTES > 64 && !ALTERNATES && (IS_FLOAT || !WHOLE_BOX);
+
 // Of one of this lane's two queries: odd lanes have the second.
 struct LseInputs {
   float lse, grad_lse = 0;
@@ -172,7 +181,8 @@ struct QueryGradient {
     }
     refill();
     // A branch that is always taken, or ptxas would put the refill behind the bias gradient's sums.
-    if (IS_FLOAT || !BIAS_GRADIENT || gridDim.y == 1) dq.add<FIRST, true>(dscores, panel.iterator);
+    if (IS_FLOAT || !BIAS_GRADIENT || gridDim.y == 1)
+      dq.add<FIRST, WHOLE_DQ_MODE>(dscores, panel.iterator);
   }
 };
 
@@ -208,9 +218,12 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     if (buffer.has_next()) lse_inputs.read(tensors, strip, buffer.next);
     float dscores[Box::N_TILES][4];
     const auto find_dscores = [&] {
-      // A key pass that computes dP again must get the same bits, or delta would not cancel.
-      mma_nt<SECOND, SAVED_SCORES>(dscores, grad, Box(buffer).panel(0).iterator);
+      mma_nt<SECOND, DP_MODE>(dscores, grad, Box(buffer).panel(0).iterator);
       split_d.add_in_turns(dscores);
+    };
+    const auto write = [&] {
+      const float scale = arguments.scale;
+      strip.write(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
     };
     if (ALTERNATES && strip.is_busy(buffer.now)) find_dscores();
     buffer.switch_to_keys();
@@ -224,12 +237,16 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
         for (int i = 0; i < Box::PANELS; ++i) gradient.add(box.panel(i), bias[i % SETS]);
         refill();
       }
-      const float scale = arguments.scale;
-      strip.write(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
+      if constexpr (!STORES_LAST) write();
     } else {
       refill();
     }
+    if constexpr (STORES_LAST) {
+      if (buffer.has_next()) buffer.fetch_late();
+      if (strip.is_busy(buffer.now)) write();
+    }
     if (!buffer.has_next()) break;
+    if constexpr (!STORES_LAST) buffer.fetch_late();
   }
   if constexpr (BIAS_GRADIENT) {
 #pragma unroll
