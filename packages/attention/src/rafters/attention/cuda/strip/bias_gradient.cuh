@@ -36,22 +36,33 @@ struct BiasSums {
     for (int i = 0; i < 4; ++i) values[n_tile + 1 - i / 2][i % 2] += gradients[i];
   }
 
-  // Adds the sums to the warp's table, a quad at a time: a quad's nonzero sums share no entry.
+  // Adds the sums to the warp's table. Between two barriers, no nonzero sums may share an entry. So
+  // a turn is for the quads of one column of the tile. Those are two n-tiles apart, and take every
+  // ROW_PAIRS-th pair of n-tiles at a time.
   __device__ void flush(const Arguments& arguments) {
+    constexpr int ROW_PAIRS = IS_SEQUENCE ? 1 : TILE[ROWS] / 2, TURNS = 8 / ROW_PAIRS;
+    constexpr int COUNT = 2 * (Box::N_TILES + 1);
     if (warp_index() % D_SPLITS) return;
+    const auto entry_of = [&](int i) {
+      return entry + (i / 2 - 1) * PanelBias::N_TILE_STEP + i % 2 * 4;
+    };
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (u32(entry_of(i)) >= Bias::ENTRIES) values[i / 2][i % 2] = 0;
+    }
     float* sums = table(arguments, warp_index() / D_SPLITS);
 #pragma unroll 1
-    for (int quad = 0; quad < 8; ++quad) {
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const bool is_mine = quad_index() % TURNS == turn;
 #pragma unroll
-      for (int n = 0; n <= Box::N_TILES; ++n) {
+      for (int first = 0; first < ROW_PAIRS; ++first) {
 #pragma unroll
-        for (int c = 0; c < 2; ++c) {
-          const u32 i = entry + (n - 1) * PanelBias::N_TILE_STEP + c * 4;
-          const float value = values[n][c];
-          if (quad_index() == quad && value != 0 && i < Bias::ENTRIES) sums[i] += value;
+        for (int i = 0; i < COUNT; ++i) {
+          const float value = values[i / 2][i % 2];
+          if (i / 4 % ROW_PAIRS == first && is_mine && value != 0) sums[entry_of(i)] += value;
         }
+        __syncwarp();
       }
-      __syncwarp();
     }
 #pragma unroll
     for (auto& columns : values) columns[0] = columns[1] = 0;

@@ -50,7 +50,7 @@ struct DiagonalSums {
   // A product with the identity converts and adds in one instruction. BATCH pairs overlap their
   // latencies. For a missing one, `bfind` gives the last lane, which points to zeros.
   __device__ void add(int buffer, u32 ds_start) const {
-    constexpr int BATCH = 4;
+    constexpr int BATCH = 2;
     const bool is_tile = lane_index() < tile_count();
     const Published keys = is_tile ? published(buffer)[lane_index()] : Published{};
     const u32 zeros = arguments.drpb_start + count() * 2 * DS_BYTES;
@@ -65,6 +65,7 @@ struct DiagonalSums {
       u32 tiles = __ballot_sync(FULL_MASK, !(__shfl_sync(FULL_MASK, bits, i) & ~keys.diagonals));
       if (!tiles) continue;
       float part[2][4] = {};
+      const float4 before[2] = {sums(diagonal)[lane_index()], sums(diagonal)[WARP + lane_index()]};
 #pragma unroll 1
       do {
         u32 ds[BATCH][4];
@@ -83,8 +84,9 @@ struct DiagonalSums {
       } while (tiles);
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
-        float4& sum = sums(diagonal)[n * WARP + lane_index()];
-        sum = {sum.x + part[n][0], sum.y + part[n][1], sum.z + part[n][2], sum.w + part[n][3]};
+        const float4 sum = before[n];
+        sums(diagonal)[n * WARP + lane_index()] = {sum.x + part[n][0], sum.y + part[n][1],
+                                                   sum.z + part[n][2], sum.w + part[n][3]};
       }
     }
   }
