@@ -67,6 +67,7 @@ def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
         "D_SPLITS": 1,
         "SPARE_BYTES": 0,
     }
+    blocks = problem.heads * tiling.blocks_per_head
     kernel = CudaLaunch(
         gpu(problem),
         Path(__file__).with_name("single_pass.cu"),
@@ -88,9 +89,11 @@ def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
         + u32(stage_bytes=memory.stage_bytes, ds_bytes=memory.ds_bytes)
         + u32(keys_start=memory.keys_start, own_start=memory.own_start, ds_start=memory.ds_start)
         + u32(schedule_start=memory.schedule_start, pairs_start=memory.pairs_start),
-        blocks=problem.heads * tiling.blocks_per_head,
+        blocks=blocks,
         threads=prod(tiling.tiles) * (1 + choice.walks) * WARP,
         shared_bytes=memory.end,
+        # With four blocks to an SM, PDL measured up to 10% slower.
+        pdl=blocks <= 2 * gpu(problem).sm_count,
     )
     if not shape.sums_bias_gradient:
         return [kernel]
@@ -103,5 +106,6 @@ def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
         blocks=ceil_div(prod(problem["rpb"].shape), _SUM_WARPS),
         threads=_SUM_WARPS * WARP,
         shared_bytes=0,
+        pdl=True,
     )
     return [kernel, add_parts]

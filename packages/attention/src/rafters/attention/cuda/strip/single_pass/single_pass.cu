@@ -48,10 +48,11 @@ struct Block {
       __syncthreads();
       if constexpr (BIAS_GRADIENT) diagonals.add(0, ds_start);
       if (is_owned && is_any(pairs.keys)) {
-        dkv.write(now, stages.queries(0));
+        // Stores come last, or the loads from shared memory would queue behind them.
         QueryGradient dq = {stages};
         dq.add_all(pairs, stages.keys(), ds_start);
-        dq.write(dq.pop(), now, stages.queries(0));
+        dkv.write(Step(now), stages.queries(0));
+        dq.write(dq.pop(), Step(now), stages.queries(0));
       }
     }
     cp_async_wait<0>();
@@ -68,7 +69,7 @@ struct Block {
       if (step >= first_needed() && step < steps.end - 1 && is_any(pairs.queries)) {
         KeyGradient dkv(stages, pairs);
         dkv.add_all(ds_buffer(step), huge_rows % (1 << ROW_BAND));
-        if (is_owned()) dkv.write(schedule[step], stages.values());
+        if (is_owned()) dkv.write(Step(schedule[step]), stages.values());
       }
       huge_rows = 2 * huge_rows + barrier_or(false);
     }
