@@ -96,6 +96,12 @@ def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation
     assert max(map(len, variants.values())) <= 4
 
 
+@pytest.mark.parametrize(("levels", "rows"), [(6, 2), (8, 4), (16, 2)])
+def test_a_shallow_volume_takes_the_tile_that_measured_faster(levels, rows):
+    forward, *_ = launches(meta(1, levels, 90, 186, 8, 32), 5)
+    assert forward.settings["TILE"][0] == rows
+
+
 def design_of(q, size, gpu=H100, **options):
     _, first, *rest = launches(q, size, gpu, **options)
     if not rest:

@@ -12,6 +12,7 @@ from rafters.attention.cuda.strip.variants import (
     Variant,
     axes_of,
     is_short_panel,
+    largest_box_of_queries,
     longest_halo,
     panel_n_tiles,
     token_bytes,
@@ -43,10 +44,7 @@ def record_bytes(problem: Problem, variant: Variant) -> int:
 
 
 def largest_box(problem: Problem, variant: Variant) -> Triple:
-    if not variant.owns_keys:
-        return variant.box
-    sizes = map(longest_halo, axes_of(problem), variant.tile, [True] * 3)
-    return tuple(map(round_up, sizes, variant.box))
+    return largest_box_of_queries(problem, variant.tile) if variant.owns_keys else variant.box
 
 
 def least_staged(problem: Problem, variant: Variant, tiles: Triple) -> Triple:

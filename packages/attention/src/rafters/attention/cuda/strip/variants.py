@@ -146,11 +146,29 @@ def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
     return tuple(box)
 
 
+def largest_box_of_queries(problem: Problem, tile: Triple) -> Triple:
+    sizes = map(longest_halo, axes_of(problem), tile, [True] * 3)
+    return tuple(map(round_up, sizes, box_grain(len(problem.windows))))
+
+
 def _tile(problem: Problem, minds_borders: bool) -> Triple:
     def scores(tile: Triple) -> int:
         return sum(prod(_box_on_any_grid(problem, tile, x)) for x in (False, minds_borders))
 
-    return min(_TILES[len(problem.windows)], key=scores)
+    rank = len(problem.windows)
+    usual = min(_TILES[rank], key=scores)
+    if rank == 3 and token_bytes(problem) <= 64 and problem.windows[0].group_length() <= N_TILE:
+        return _tile_of_few_levels(problem, usual)
+    return usual
+
+
+def _tile_of_few_levels(problem: Problem, usual: Triple) -> Triple:
+    """Such a volume has shorter boxes, and partial tiles. Only tiles that fit wherever the usual
+    one does are candidates."""
+    keys = {tile: prod(_box_of_keys(problem, tile, False)) for tile in _TILES[3]}
+    queries = {tile: prod(largest_box_of_queries(problem, tile)) for tile in _TILES[3]}
+    fitting = (x for x in _TILES[3] if keys[x] <= keys[usual] and queries[x] <= queries[usual])
+    return min(fitting, key=lambda tile: problem.windows[0].tiles(tile[0]) * tile[0] * keys[tile])
 
 
 def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> Variant:
