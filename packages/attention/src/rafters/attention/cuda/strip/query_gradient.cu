@@ -15,9 +15,12 @@ constexpr int SETS = BIAS_GRADIENT && Box::PANELS == 2 ? 2 : 1;
 constexpr Tf32 DP_MODE = SAVED_SCORES ? Tf32::UNPROMOTED : Tf32::ROUNDED;
 constexpr Tf32 WHOLE_DQ_MODE = SAVED_SCORES ? Tf32::UNPROMOTED : Tf32::TRUNCATED;
 
+// Whether dP has a basic block of its own. A long box of wide tokens would spill without.
+constexpr bool DP_FIRST = ALTERNATES || (WHOLE_BOX && TOKEN_BYTES > 128 && Box::N_TILES > 8);
+
 // Whether the stores of dQ follow the loads of late rows, and so hide their latency. The others
 // seldom have late rows, and would spill.
-constexpr bool STORES_LAST = TOKEN_BYTES > 64 && !ALTERNATES && (IS_FLOAT || !WHOLE_BOX);
+constexpr bool STORES_LAST = TOKEN_BYTES > 64 && !ALTERNATES && (D_SPLITS > 1 || !WHOLE_BOX);
 
 // Of one of this lane's two queries: odd lanes have the second.
 struct LseInputs {
@@ -225,12 +228,12 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       const float scale = arguments.scale;
       strip.write(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
     };
-    if (ALTERNATES && strip.is_busy(buffer.now)) find_dscores();
+    if (DP_FIRST && strip.is_busy(buffer.now)) find_dscores();
     buffer.switch_to_keys();
     if (strip.is_busy(buffer.now)) {
       const Box box(buffer);
       if constexpr (WHOLE_BOX) {
-        if constexpr (!ALTERNATES) find_dscores();
+        if constexpr (!DP_FIRST) find_dscores();
         gradient.add_all(dscores, box, inputs, bias[0], refill);
       } else {
 #pragma unroll SETS
