@@ -32,7 +32,7 @@ def test_random_options(seed, monkeypatch):
 
     if seed >= 45:
         monkeypatch.setattr(cost, "best_split", any_split)
-        monkeypatch.setattr(single_pass, "launches_if_faster", lambda _: [])
+        monkeypatch.setattr(single_pass, "launches_if_faster", lambda *_: [])
     random_call(seed, for_cuda=True).check("cuda")
 
 

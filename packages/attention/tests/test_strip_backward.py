@@ -35,18 +35,17 @@ def force_single_pass(monkeypatch, walks, rng):
     if not current_gpu().has(Feature.STMATRIX):
         pytest.skip("needs stmatrix")
 
-    def launches(problem):
+    def launches(problem, could_save_scores):
         assert single_pass.serves(problem)
         problem = replace(problem, gpu=replace(problem.gpu, sm_count=rng.choice([1, 5, 24])))
-        shape = specialized(single_pass.shape_of(problem))
+        shape = specialized(single_pass.shape_of(problem, could_save_scores))
         fitting = [
             x for x in tiling.choices(shape) if tiling.tiling_of(shape, x, problem.gpu).resident
         ]
         if not fitting:
             pytest.skip("no tiling fits")
-        return single_pass.launches(
-            problem, rng.choice([x for x in fitting if x.walks == walks] or fitting)
-        )
+        choice = rng.choice([x for x in fitting if x.walks == walks] or fitting)
+        return single_pass.launches(problem, shape, choice)
 
     monkeypatch.setattr(single_pass, "launches_if_faster", launches)
 
@@ -58,7 +57,7 @@ def force_two_passes(monkeypatch, saves_scores):
         assert can_save_scores(problem) == saves_scores
         return saves_scores
 
-    monkeypatch.setattr(single_pass, "launches_if_faster", lambda _: [])
+    monkeypatch.setattr(single_pass, "launches_if_faster", lambda *_: [])
     monkeypatch.setattr(launch, "can_save_scores", checked)
 
 

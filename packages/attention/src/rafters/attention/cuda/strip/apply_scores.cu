@@ -65,7 +65,7 @@ struct Sums {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) {
       // Without the vote, the compiler indexes the sums, and so moves them to local memory.
-      if (!__any_sync(FULL_MASK, row % DEPTH == i)) continue;
+      if (!is_uniformly(row % DEPTH == i)) continue;
 #pragma unroll
       for (int key = 0; key < KEYS; ++key) {
         write(key, Channels::from(values[i][key]));

@@ -28,11 +28,12 @@ def forward(problem: Problem) -> list[CudaLaunch]:
 def backward(problem: Problem) -> list[Launch]:
     # Copying is much faster than reading element by element.
     problem, copies = packing.packed(problem, [] if problem["grad"].is_packed else ["grad"])
-    return [*copies, *(single_pass.launches_if_faster(problem) or _two_passes(problem))]
-
-
-def _two_passes(problem: Problem) -> list[CudaLaunch]:
     saves_scores = can_save_scores(problem)
+    one_pass = single_pass.launches_if_faster(problem, saves_scores)
+    return [*copies, *(one_pass or _two_passes(problem, saves_scores))]
+
+
+def _two_passes(problem: Problem, saves_scores: bool) -> list[CudaLaunch]:
     queries = variant_of(problem, "query_gradient", saves_scores)
     split = cost.best_split(problem, queries)
     saved = (*grouped_queries(problem), queries.saved_bytes)

@@ -33,6 +33,9 @@ __device__ Element* element(const char* tensor, u32 offset) {
   return reinterpret_cast<Element*>(const_cast<char*>(tensor) + u64(offset) * UNIT);
 }
 
+// Of what all lanes agree on. A branch on a vote leaves ptxas the uniform registers.
+__device__ inline bool is_uniformly(bool condition) { return __any_sync(FULL_MASK, condition); }
+
 struct Operands {
   i64 rpb_head, rpb_axes[3];  // strides in bytes
   Strides q, k, v, out, lse, grad, grad_lse, saved, dq, dk, dv;

@@ -14,7 +14,8 @@ struct Rounded {
 #pragma unroll
     for (int i = 0; i < 2 * Accumulator::CHANNEL_TILES; ++i) {
       const float* two = sums.values[i / 2] + i % 2 * 2;
-      rounded.words[i / 4][i % 4] = Pack<T, 2>::from({two[0] * factor, two[1] * factor}).words[0];
+      const float scaled[2] = {two[0] * factor, two[1] * factor};
+      rounded.words[i / 4][i % 4] = pair(scaled);
     }
     return rounded;
   }

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from rafters.attention.cuda.strip import arguments
-from rafters.attention.cuda.strip.layout import can_save_scores
 from rafters.attention.cuda.strip.single_pass import cost
 from rafters.attention.cuda.strip.single_pass.tiling import TILES, Choice, Shape, tiling_of
 from rafters.attention.cuda.strip.variants import axes_of, token_bytes
@@ -22,7 +21,7 @@ from rafters.core.symbolic import lift, specialized, unpacked
 _SUM_WARPS = 4
 
 
-def shape_of(problem: Problem) -> Shape:
+def shape_of(problem: Problem, could_save_scores: bool) -> Shape:
     return Shape(
         axes_of(problem),
         len(problem.windows),
@@ -31,7 +30,7 @@ def shape_of(problem: Problem) -> Shape:
         token_bytes(problem),
         biased=problem.operands["rpb"] is not None,
         sums_bias_gradient="drpb" in problem.outputs,
-        could_save_scores=can_save_scores(problem),
+        could_save_scores=could_save_scores,
     )
 
 
@@ -45,15 +44,15 @@ def serves(problem: Problem) -> bool:
     )
 
 
-def launches_if_faster(problem: Problem) -> list[CudaLaunch]:
+def launches_if_faster(problem: Problem, could_save_scores: bool) -> list[CudaLaunch]:
     if not serves(problem):
         return []
-    choice = cost.best_choice(shape_of(problem), problem.bucket_bits, gpu(problem))
-    return launches(problem, choice) if choice else []
+    shape = shape_of(problem, could_save_scores)
+    choice = cost.best_choice(shape, problem.bucket_bits, gpu(problem))
+    return launches(problem, shape, choice) if choice else []
 
 
-def launches(problem: Problem, choice: Choice) -> list[CudaLaunch]:
-    shape = shape_of(problem)
+def launches(problem: Problem, shape: Shape, choice: Choice) -> list[CudaLaunch]:
     tiling = unpacked(lift(tiling_of, shape, choice, gpu(problem)))
     memory = tiling.memory
     if shape.sums_bias_gradient:

@@ -14,9 +14,6 @@ constexpr int DS_BYTES = 16 * 16 * sizeof(T);  // of a pair of tiles
 // Whether a block tile is one row of tiles, which meets the block tiles of ROW_BAND steps.
 constexpr bool WALKS = ROW_BAND > 1;
 
-// Of what all lanes agree on. A branch on a vote leaves ptxas the uniform registers.
-__device__ inline bool is_uniformly(bool condition) { return __any_sync(FULL_MASK, condition); }
-
 // Of a block tile. If the block WALKS, each has two warps.
 __device__ inline int tile_count() { return warp_count() / (1 + WALKS); }
 
