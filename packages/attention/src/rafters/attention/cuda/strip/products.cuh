@@ -204,6 +204,7 @@ __device__ void add_corrections(float (&sums)[N][4], const float (&corrections)[
 template <Tf32 MODE = Tf32::ROUNDED, int N, class Other>
 __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
   constexpr float START = IS_FLOAT && MODE != Tf32::UNPROMOTED ? -0.f : 0;  // -0 + x is x
+  constexpr bool IS_LONG = IS_FLOAT && N > (D_SPLITS > 1 ? 2 : 8);
   float corrections[N][4] = {};
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = START;
@@ -211,7 +212,7 @@ __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero,
   for (int i = 0; i < CHUNKS; ++i) {
     // A branch that is never taken. In one basic block, ptxas puts off the promotions until it has
     // no registers left to overlap the products.
-    if (D_SPLITS > 1 && N > 2 && i > 0 && blockIdx.z > i + 8 * (MODE != Tf32::ROUNDED)) continue;
+    if (IS_LONG && i > 0 && blockIdx.z > i + 8 * (MODE != Tf32::ROUNDED)) continue;
     const u32 *x = own.chunks[0][i].words, *y = own.chunks[1][i].words;
     const Operand a[2] = {{x[0], y[0], x[1], y[1], zero}, {x[2], y[2], x[3], y[3], zero}};
 #pragma unroll
