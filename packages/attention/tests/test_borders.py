@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import ON_GPU, Call, keys_of
+from attention_checks import ON_GPU, keys_of
 from border_calls import call_with, each_border, enough_images, random_border_call
 from harness import DEVICE, EXHAUSTIVE, each, each_family, few_or_all, normal
 from rafters.attention import na1d, na2d
@@ -31,6 +31,14 @@ def new_windows(length):
         for stride in range(1, size + 1):
             windows = each_border(length, size, stride, dilation)
             yield from (window for window in windows if window.wrap or size * dilation > length)
+
+
+def settings_by_window(length):
+    """The new settings, grouped by the window that the kernels get in a call without a bias."""
+    groups = defaultdict(list)
+    for window in new_windows(length):
+        groups[windows_of(*zip(window), keeps_size=False)].append(window)
+    return groups.values()
 
 
 def on_one_axis(window, backend, may_have_bias=True):
@@ -63,21 +71,16 @@ def test_each_setting_on_one_axis(backend, length):
 @pytest.mark.parametrize("length", range(1, 17))
 @each(["cuda.strip", "cuda.wgmma", "triton.halo"])
 def test_no_setting_is_left_out_on_the_kernels(backend, length):
-    """Settings with the same keys share one run of the oracle."""
-    alike = defaultdict(list)
-    for window in new_windows(length):
-        alike[windows_of(*zip(window), keeps_size=False)].append(window)
-    for first, *others in alike.values():
-        call = on_one_axis(first, backend, may_have_bias=False)
-        call.check(backend)
-        expected, differs = call.on(backend), torch.tensor(False, device=DEVICE)
-        for window in others:
-            assert all(keys_of(i, *window) == keys_of(i, *first) for i in range(length)), window
-            names = ("kernel_size", "stride", "dilation")
-            arguments = call.arguments | dict(zip(names, window[1:4], strict=True))
-            for name, result in Call(arguments, call.grads).on(backend).items():
-                differs |= (result != expected[name]).any()
-        assert not differs, first
+    """Many reach the kernels as one and the same window. The next test holds them to it."""
+    for first, *_ in settings_by_window(length):
+        on_one_axis(first, backend, may_have_bias=False).check(backend)
+
+
+@pytest.mark.parametrize("length", few_or_all([7], range(1, 17)))
+def test_settings_that_share_a_window_have_the_same_keys(length):
+    for first, *others in settings_by_window(length):
+        for window, i in itertools.product(others, range(length)):
+            assert keys_of(i, *window) == keys_of(i, *first), window
 
 
 @pytest.mark.sized_for_hopper
