@@ -20,7 +20,7 @@ Triple = tuple[int, ...]
 N_TILE = 8
 TILE_TOKENS = 16
 _NO_AXIS = Window(1, 1, 1, 1, False)
-_TILES = {
+_TILES: dict[int, list[Triple]] = {
     1: [(1, 1, 16)],
     2: [(4, 1, 4), (8, 1, 2), (2, 1, 8)],
     3: [(4, 2, 2), (2, 2, 4), (2, 4, 2), (4, 1, 4), (8, 1, 2), (2, 1, 8), (4, 4, 1)],
