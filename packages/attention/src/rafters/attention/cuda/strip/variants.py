@@ -125,10 +125,14 @@ def box_grain(rank: int) -> Triple:
     return (1, 1, 2 * N_TILE) if rank == 1 else (2, 1, N_TILE)
 
 
+def _longest_box(windows: tuple[Window, ...], tile: Triple, of_keys: bool) -> Triple:
+    sizes = map(longest_halo, on_three_axes(windows, _NO_AXIS), tile, [of_keys] * 3)
+    return tuple(map(round_up, sizes, box_grain(len(windows))))
+
+
 def _box_on_any_grid(problem: Problem, tile: Triple, of_keys: bool = False) -> Triple:
     endless = tuple(window._replace(length=2**20, dilation=1) for window in problem.windows)
-    sizes = map(longest_halo, on_three_axes(endless, _NO_AXIS), tile, [of_keys] * 3)
-    return tuple(map(round_up, sizes, box_grain(len(problem.windows))))
+    return _longest_box(endless, tile, of_keys)
 
 
 def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
@@ -147,8 +151,7 @@ def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
 
 
 def largest_box_of_queries(problem: Problem, tile: Triple) -> Triple:
-    sizes = map(longest_halo, axes_of(problem), tile, [True] * 3)
-    return tuple(map(round_up, sizes, box_grain(len(problem.windows))))
+    return _longest_box(problem.windows, tile, of_keys=True)
 
 
 def _tile(problem: Problem, minds_borders: bool) -> Triple:
