@@ -95,7 +95,7 @@ def test_commands_have_their_options_and_targets(page):
 def test_every_series_has_one_faultless_result_of_one_card():
     runs = publish.load_runs(ROOT)
     for suite in suites.SUITES:
-        wanted = [s.name for s in suites.select([suite], "cuda")]
+        wanted = [series.name for series in suites.select([suite], "cuda")]
         wanted += ["drawn"] * (suite in suites.DISTRIBUTIONS)
         assert sorted(series.name for series in publish.series_of(suite, runs)) == sorted(wanted)
     assert len({run.device for run in runs.values()}) == 1
