@@ -46,6 +46,7 @@ def squared_errors(model: nn.Module, mesh: DeviceMesh | None) -> Tensor:
 def main() -> None:
     mesh = None
     if dist.is_torchelastic_launched():
+        dist.init_process_group("nccl" if HAS_GPUS else "gloo")
         mesh = init_device_mesh(DEVICE, (int(os.environ["WORLD_SIZE"]),))
     torch.manual_seed(0)  # plain parameters count as replicated, so they must start equal
     model = Forecaster().to(DEVICE)
