@@ -92,7 +92,7 @@ def random_step(seed):
     dilation = [rng.choice([1, rng.randint(1, min(n, 4 if ON_GPU else 2))]) for n in grid]
     size = [rng.randint(1, min(n // d, 36 // rank**2)) for n, d in zip(grid, dilation, strict=True)]
     outer = rng.choice([(2, 3), (3, 1)] if ON_GPU else [(1, 2), (2, 1)])
-    dim = rng.choice([16, 32, 32, 64, 128, 256, rng.randint(1, 256), rng.randint(1, 16)])
+    dim = rng.choice([16, 32, 32, 64, 128, 256, rng.randint(1, 700), rng.randint(1, 16)])
     more = rng.choice([None, None, rng.randint(0, 40)])
     slots = math.prod(size) + (more or 0)
 

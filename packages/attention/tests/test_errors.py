@@ -69,7 +69,8 @@ CASES = [
         ValueError,
         "query has 4 heads and key has 3 (axis 3)",
     ),
-    ({"value": tokens(2, 6, 8, 4, 257)}, ValueError, "value has a head dim of 257; use 1 to 256"),
+    ({"query": tokens(2, 6, 8, 4, 513)}, ValueError, "query has a head dim of 513; use 1 to 512"),
+    ({"value": tokens(2, 6, 8, 4, 0)}, ValueError, "value has a head dim of 0; use at least 1"),
     ({"key": X.to("meta")}, ValueError, "key is on meta and query is on"),
     ({"rpb": tokens(4, 5, 3)}, ValueError, "rpb has 3 on axis 2"),
     ({"rpb": tokens(4, 25)}, ValueError, "2 * kernel_size - 1 on each axis]: (4, 5, 5)"),
@@ -86,7 +87,11 @@ CASES = [
         "additional_values has 2 on axis 1",
     ),
     ({"backend": "fast"}, ValueError, "backend='fast' is unknown"),
-    ({"backend": "cuda"}, ValueError, "backend='cuda' cannot serve this input"),
+    (
+        {"value": tokens(2, 6, 8, 4, 3), "backend": "cuda"},
+        ValueError,
+        "backend='cuda' cannot serve this input",
+    ),
     (
         {n: X.double() for n in ("query", "key", "value")} | {"backend": "triton"},
         ValueError,

@@ -75,7 +75,7 @@ def test_an_option_reaches_the_operator(name, label, argument):
 
 @pytest.mark.parametrize("name", ["attention/layers", "attention/layers_backward"])
 def test_a_refused_layer_shows_as_refused(name):
-    series, _ = find(name, "naf-wide", shape=[1, 9, 9, 1, 64], dilation=[1, 1])
+    series, _ = find(name, "naf-wide", shape=[1, 9, 9, 1, 1024], dilation=[1, 1])
     run = runner.measure([series], 1)
     assert tables.overview(run.series[0]).rows[0][2] == "refused"
     assert "1024" in "".join(tables.remarks(run.series[0]))

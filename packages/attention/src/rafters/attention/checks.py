@@ -11,7 +11,7 @@ from rafters.core.checks import check_tensor, checked_finite, is_outside
 from rafters.core.plan_cache import Options
 from rafters.core.tracing import guard_or_false
 
-MAX_DIM = 256
+MAX_DIM = 512
 
 
 def as_tuple(value: Any) -> Any:
@@ -153,8 +153,10 @@ def _check_tokens(rank: int, q: Any, k: Any, v: Any) -> None:
                 f"{name} has shape {tuple(x.shape)}; na{rank}d takes {rank + 3} axes: "
                 f"[batch, {rank} of the grid, heads, dim]"
             )
-        if is_outside(x.shape[-1], 1, MAX_DIM):
-            raise ValueError(f"{name} has a head dim of {x.shape[-1]}; use 1 to {MAX_DIM}")
+    if is_outside(q.shape[-1], 1, MAX_DIM):
+        raise ValueError(f"query has a head dim of {q.shape[-1]}; use 1 to {MAX_DIM}")
+    if guard_or_false(v.shape[-1] < 1):
+        raise ValueError("value has a head dim of 0; use at least 1")
     heads, key_heads = q.shape[-2], k.shape[-2]
     check_like("key", k, (*q.shape[:-2], key_heads, q.shape[-1]), "query's but for the heads", q)
     check_like("value", v, (*k.shape[:-1], v.shape[-1]), "key's but for the head dim", q)

@@ -64,9 +64,9 @@ def na2d(
     The five window arguments take one value, or one for each axis of the grid.
 
     Args:
-        query: `[B, *grid, H, D]`, with any strides. D is 1 to 256.
+        query: `[B, *grid, H, D]`, with any strides. D is 1 to 512.
         key: `[B, *grid, Hkv, D]`. Query head h reads key head `h // (H // Hkv)`.
-        value: `[B, *grid, Hkv, Dv]`. Dv is 1 to 256.
+        value: `[B, *grid, Hkv, Dv]`. Dv has no limit.
         kernel_size: the window's side: odd, even or 1. A shorter axis is seen whole.
         stride: how many neighbouring queries share a window, up to `kernel_size`.
         dilation: the distance between a window's keys.

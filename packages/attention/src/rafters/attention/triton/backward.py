@@ -3,6 +3,9 @@
 With P = exp(S - lse), dS = P * (dO V^T - delta), where delta = dO . O - dlse. The first kernel owns
 queries and also stores delta. The second owns keys and values, and loops over the queries that see
 them. They are bound as the forward is.
+
+dS is a sum over the channels of V. So wide values are taken in pieces, each with its own delta, and
+dlse goes with the first.
 """
 
 import triton
@@ -52,7 +55,7 @@ def attention_dq(
     extra_k_layout: Layout, extra_v_layout: Layout, out_layout: Layout, lse_layout: Layout,
     grad_layout: Layout, grad_lse_layout: Layout, delta_layout: Layout, dq_layout: Layout,
     axes: PerAxis, heads: Heads, scale: tl.tensor, extra: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     coord = geometry.own_coord(axes, heads, OWN)
     head, own_corner = coord.head, coord.corner
@@ -61,46 +64,46 @@ def attention_dq(
     own = geometry.before(coord.lengths, own_corner, OWN)
 
     q = memory.load(head_view(q_ptr, q_layout, coord, head, axes), own_corner, own, OWN, D)
-    grad = memory.load(
-        head_view(grad_ptr, grad_layout, coord, head, axes), own_corner, own, OWN, DV
-    )
-    out = memory.load(head_view(out_ptr, out_layout, coord, head, axes), own_corner, own, OWN, DV)
     lse = memory.load_one(head_view(lse_ptr, lse_layout, coord, head, axes), own_corner, own, OWN)
-    delta = _row_products(grad, out)
-    if grad_lse_ptr is not None:
-        grad_lses = head_view(grad_lse_ptr, grad_lse_layout, coord, head, axes)
-        delta -= tl.where(
-            lse == scores.NEG_INF, 0.0, memory.load_one(grad_lses, own_corner, own, OWN)
-        )
-    deltas = head_view(delta_ptr, delta_layout, coord, head, axes)
-    tl.store(memory.tokens(deltas, own_corner, OWN), delta, own)
-
     dq = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    keys = halo_view(k_ptr, k_layout, coord, key_head, axes)
-    values = halo_view(v_ptr, v_layout, coord, key_head, axes)
-    corner = windows.halo_first
-    for _step in range(geometry.steps(windows, OTHER)):
-        valid = geometry.before(windows.halo_end, corner, OTHER)
-        valid = memory.apply_key_mask(valid, mask_ptr, mask_layout, coord, axes, corner, OTHER)
-        k = memory.load(keys, corner, valid, OTHER, D)
-        v = memory.load(values, corner, valid, OTHER, DV)
-        logits = scores.logits(
-            q, k, scale, own, valid, rpb_ptr, rpb_layout, head, coord, windows, corner, axes,
-            OWN, OTHER, False, mask_ptr is not None,
-        )  # fmt: skip
-        dq = scores.accumulate(dq, logit_gradients(logits, lse, delta, grad, v), k)
-        corner = geometry.advance(corner, windows, OTHER)
+    for piece in range(memory.pieces(DV, PIECE)):
+        own_grads = head_view(grad_ptr, grad_layout, coord, head, axes)
+        grad = memory.load_piece(own_grads, own_corner, own, OWN, DV, PIECE, piece)
+        outs = head_view(out_ptr, out_layout, coord, head, axes)
+        out = memory.load_piece(outs, own_corner, own, OWN, DV, PIECE, piece)
+        delta = _row_products(grad, out)
+        if grad_lse_ptr is not None:
+            grad_lses = head_view(grad_lse_ptr, grad_lse_layout, coord, head, axes)
+            grad_lse = memory.load_one(grad_lses, own_corner, own, OWN)
+            delta -= tl.where((lse == scores.NEG_INF) | (piece > 0), 0.0, grad_lse)
+        deltas = memory.shifted(head_view(delta_ptr, delta_layout, coord, head, axes), piece)
+        tl.store(memory.tokens(deltas, own_corner, OWN), delta, own)
 
-    if extra_k_ptr is not None:
-        ROW: tl.constexpr = geometry.flat(OTHER)
-        extra_keys = undilated_view(extra_k_ptr, extra_k_layout, coord.batch, key_head)
-        extra_values = undilated_view(extra_v_ptr, extra_v_layout, coord.batch, key_head)
-        for start in range(0, geometry.at_least_one(extra), geometry.volume(ROW)):
-            valid = geometry.before((extra,), (start,), ROW)
-            k = memory.load(extra_keys, (start,), valid, ROW, D)
-            v = memory.load(extra_values, (start,), valid, ROW, DV)
-            logits = scores.plain_logits(q, k, scale, valid, False)
+        keys = halo_view(k_ptr, k_layout, coord, key_head, axes)
+        values = halo_view(v_ptr, v_layout, coord, key_head, axes)
+        corner = windows.halo_first
+        for _step in range(geometry.steps(windows, OTHER)):
+            valid = geometry.before(windows.halo_end, corner, OTHER)
+            valid = memory.apply_key_mask(valid, mask_ptr, mask_layout, coord, axes, corner, OTHER)
+            k = memory.load(keys, corner, valid, OTHER, D)
+            v = memory.load_piece(values, corner, valid, OTHER, DV, PIECE, piece)
+            logits = scores.logits(
+                q, k, scale, own, valid, rpb_ptr, rpb_layout, head, coord, windows, corner, axes,
+                OWN, OTHER, False, mask_ptr is not None,
+            )  # fmt: skip
             dq = scores.accumulate(dq, logit_gradients(logits, lse, delta, grad, v), k)
+            corner = geometry.advance(corner, windows, OTHER)
+
+        if extra_k_ptr is not None:
+            ROW: tl.constexpr = geometry.flat(OTHER)
+            extra_keys = undilated_view(extra_k_ptr, extra_k_layout, coord.batch, key_head)
+            extra_values = undilated_view(extra_v_ptr, extra_v_layout, coord.batch, key_head)
+            for start in range(0, geometry.at_least_one(extra), geometry.volume(ROW)):
+                valid = geometry.before((extra,), (start,), ROW)
+                k = memory.load(extra_keys, (start,), valid, ROW, D)
+                v = memory.load_piece(extra_values, (start,), valid, ROW, DV, PIECE, piece)
+                logits = scores.plain_logits(q, k, scale, valid, False)
+                dq = scores.accumulate(dq, logit_gradients(logits, lse, delta, grad, v), k)
 
     memory.store(
         head_view(dq_ptr, dq_layout, coord, head, axes), own_corner, own, dq * scale, OWN, D
@@ -116,7 +119,7 @@ def attention_dkdv(
     lse_layout: Layout, grad_layout: Layout, delta_layout: Layout,
     dk_layout: Layout, dv_layout: Layout,
     axes: PerAxis, heads: Heads, scale: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     coord = geometry.own_coord(axes, heads, OWN)
     key_head, own_corner = coord.head, coord.corner
@@ -124,36 +127,40 @@ def attention_dkdv(
     own = geometry.before(coord.lengths, own_corner, OWN)
     unmasked = memory.apply_key_mask(own, mask_ptr, mask_layout, coord, axes, own_corner, OWN)
     k = memory.load(head_view(k_ptr, k_layout, coord, key_head, axes), own_corner, unmasked, OWN, D)
-    v = memory.load(
-        head_view(v_ptr, v_layout, coord, key_head, axes), own_corner, unmasked, OWN, DV
-    )
-
     dk = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    dv = tl.zeros((geometry.volume(OWN), memory.padded(DV)), tl.float32)
-    for gqa_index in range(heads.gqa_group.number):
-        head = key_head * heads.gqa_group.number + gqa_index
-        queries = halo_view(q_ptr, q_layout, coord, head, axes)
-        grads = halo_view(grad_ptr, grad_layout, coord, head, axes)
-        lses = halo_view(lse_ptr, lse_layout, coord, head, axes)
-        deltas = halo_view(delta_ptr, delta_layout, coord, head, axes)
-        corner = windows.halo_first
-        for _step in range(geometry.steps(windows, OTHER)):
-            valid = geometry.before(windows.halo_end, corner, OTHER)
-            q = memory.load(queries, corner, valid, OTHER, D)
-            grad = memory.load(grads, corner, valid, OTHER, DV)
-            lse = memory.load_one(lses, corner, valid, OTHER)
-            delta = memory.load_one(deltas, corner, valid, OTHER)
-            if rpb_ptr is not None or mask_ptr is not None:
-                lse = scores.finite_or_zero(lse)
-            logits = scores.logits(
-                k, q, scale, unmasked, valid, rpb_ptr, rpb_layout, head, coord, windows, corner,
-                axes, OWN, OTHER, True, mask_ptr is not None,
-            )  # fmt: skip
-            dk, dv = accumulate_dkdv(dk, dv, logits, lse, delta, q, grad, v)
-            corner = geometry.advance(corner, windows, OTHER)
+    for piece in range(memory.pieces(DV, PIECE)):
+        own_values = head_view(v_ptr, v_layout, coord, key_head, axes)
+        v = memory.load_piece(own_values, own_corner, unmasked, OWN, DV, PIECE, piece)
 
-    if mask_ptr is not None:  # even beside a NaN
-        dk, dv = tl.where(unmasked[:, None], dk, 0.0), tl.where(unmasked[:, None], dv, 0.0)
+        dv = tl.zeros((geometry.volume(OWN), PIECE), tl.float32)
+        for gqa_index in range(heads.gqa_group.number):
+            head = key_head * heads.gqa_group.number + gqa_index
+            queries = halo_view(q_ptr, q_layout, coord, head, axes)
+            grads = halo_view(grad_ptr, grad_layout, coord, head, axes)
+            lses = halo_view(lse_ptr, lse_layout, coord, head, axes)
+            deltas = memory.shifted(halo_view(delta_ptr, delta_layout, coord, head, axes), piece)
+            corner = windows.halo_first
+            for _step in range(geometry.steps(windows, OTHER)):
+                valid = geometry.before(windows.halo_end, corner, OTHER)
+                q = memory.load(queries, corner, valid, OTHER, D)
+                grad = memory.load_piece(grads, corner, valid, OTHER, DV, PIECE, piece)
+                lse = memory.load_one(lses, corner, valid, OTHER)
+                delta = memory.load_one(deltas, corner, valid, OTHER)
+                if rpb_ptr is not None or mask_ptr is not None:
+                    lse = scores.finite_or_zero(lse)
+                logits = scores.logits(
+                    k, q, scale, unmasked, valid, rpb_ptr, rpb_layout, head, coord, windows, corner,
+                    axes, OWN, OTHER, True, mask_ptr is not None,
+                )  # fmt: skip
+                dk, dv = accumulate_dkdv(dk, dv, logits, lse, delta, q, grad, v)
+                corner = geometry.advance(corner, windows, OTHER)
+
+        if mask_ptr is not None:  # even beside a NaN
+            dv = tl.where(unmasked[:, None], dv, 0.0)
+        dvs = head_view(dv_ptr, dv_layout, coord, key_head, axes)
+        memory.store_piece(dvs, own_corner, own, dv, OWN, DV, PIECE, piece)
+
+    if mask_ptr is not None:
+        dk = tl.where(unmasked[:, None], dk, 0.0)
     dks = head_view(dk_ptr, dk_layout, coord, key_head, axes)
     memory.store(dks, own_corner, own, dk * scale, OWN, D)
-    memory.store(head_view(dv_ptr, dv_layout, coord, key_head, axes), own_corner, own, dv, OWN, DV)

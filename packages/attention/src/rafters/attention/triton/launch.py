@@ -33,7 +33,8 @@ def forward(problem: Problem) -> list[TritonLaunch]:
 
 
 def backward(problem: Problem) -> list[TritonLaunch]:
-    delta = dense("delta", torch.float32, (*problem["q"].shape[:-1], 1), heads_first=True)
+    pieces = ceil_div(problem.value_dim, tiling.piece_of(problem))
+    delta = dense("delta", torch.float32, (*problem["q"].shape[:-1], pieces), heads_first=True)
     problem = replace(problem, operands={**problem.operands, "delta": delta})
     launches = [
         per_tile(problem, attention_dq, tiling.choose(problem, "dq"), problem.heads),
@@ -59,8 +60,8 @@ def _launch(
     tensors = [x and _as_tokens(x) for x in map(named.get, names)]
     scalars = [*map(arguments.layout, tensors), *(named[x] for x in kernel.arg_names if x in named)]
     constants: dict[str, Any] = {"OWN": tiles.own, "OTHER": tiles.other}
-    constants |= {"D": problem.dim, "DV": problem.value_dim}
-    return TritonLaunch(problem.gpu, kernel, tensors, scalars, constants, programs, *tiles[2:])
+    constants |= {"D": problem.dim, "DV": problem.value_dim, "PIECE": tiles.piece}
+    return TritonLaunch(problem.gpu, kernel, tensors, scalars, constants, programs, *tiles[3:])
 
 
 def per_tile(

@@ -81,24 +81,46 @@ def tokens(view: HeadView, corner: PerAxis, TILE: tl.constexpr) -> tl.tensor:
     return view.base + elements
 
 
+@triton.constexpr_function
+def pieces(width: int, piece: int) -> int:
+    return -(-width // piece)
+
+
+@triton.jit
+def shifted(view: HeadView, channels: tl.tensor) -> HeadView:
+    """With a later channel as its first."""
+    return HeadView(view.base + channels * view.channel, view.steps, view.channel, view.periods)
+
+
 @triton.jit
 def _channels(
-    view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    channels = tl.arange(0, padded(WIDTH))[None, :]
+    view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr,
+    PIECE: tl.constexpr, piece: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    channels = tl.arange(0, PIECE)[None, :]
+    if WIDTH > PIECE:
+        channels += piece * PIECE
     mask = valid[:, None]
-    if padded(WIDTH) > WIDTH:
+    if WIDTH % PIECE:
         mask &= channels < WIDTH
     return tokens(view, corner, TILE)[:, None] + channels * view.channel, mask
+
+
+@triton.jit
+def load_piece(
+    view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr,
+    PIECE: tl.constexpr, piece: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """A row of PIECE channels for each token. Those that are not valid, or past WIDTH, are zero."""
+    pointers, mask = _channels(view, corner, valid, TILE, WIDTH, PIECE, piece)
+    return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit
 def load(
     view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A row for each token. Those that are not valid, and the padding, are zero."""
-    pointers, mask = _channels(view, corner, valid, TILE, WIDTH)
-    return tl.load(pointers, mask, other=0.0)
+    return load_piece(view, corner, valid, TILE, WIDTH, padded(WIDTH), 0)
 
 
 @triton.jit
@@ -108,12 +130,20 @@ def load_one(view: HeadView, corner: PerAxis, valid: tl.tensor, TILE: tl.constex
 
 
 @triton.jit
+def store_piece(
+    view: HeadView, corner: PerAxis, valid: tl.tensor, rows: tl.tensor,
+    TILE: tl.constexpr, WIDTH: tl.constexpr, PIECE: tl.constexpr, piece: tl.tensor,
+) -> None:  # fmt: skip
+    pointers, mask = _channels(view, corner, valid, TILE, WIDTH, PIECE, piece)
+    tl.store(pointers, rows.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
 def store(
     view: HeadView, corner: PerAxis, valid: tl.tensor, rows: tl.tensor,
     TILE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    pointers, mask = _channels(view, corner, valid, TILE, WIDTH)
-    tl.store(pointers, rows.to(pointers.dtype.element_ty), mask)
+    store_piece(view, corner, valid, rows, TILE, WIDTH, padded(WIDTH), 0)
 
 
 @triton.jit

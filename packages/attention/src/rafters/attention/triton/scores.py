@@ -19,6 +19,7 @@ from rafters.attention.triton.memory import distances
 from rafters.core.triton_dot import IS_INTERPRETED, nearest_tf32, tensor_core_dot
 
 NEG_INF = tl.constexpr(float("-inf"))
+_LONGEST_SUM, _PARTS = tl.constexpr(256), tl.constexpr(8)  # in float32
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -30,21 +31,41 @@ def _split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _small_terms(
+    a: tl.tensor, b: tl.tensor, OWNS_KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The high parts of both, and the sum of the two products that have a low part."""
+    a_high, a_low = _split(a)
+    b_high, b_low = _split(b)
+    if OWNS_KEYS:
+        small = tl.dot(a_high, b_low, input_precision="tf32")
+        small = tl.dot(a_low, b_high, small, input_precision="tf32")
+    else:
+        small = tl.dot(a_low, b_high, input_precision="tf32")
+        small = tl.dot(a_high, b_low, small, input_precision="tf32")
+    return a_high, b_high, small
+
+
+@triton.jit
+def _product_in_parts(a: tl.tensor, b: tl.tensor, OWNS_KEYS: tl.constexpr) -> tl.tensor:
+    """As a batch of shorter sums, one for each warp. Else each would hold all of `a`, and spill."""
+    a = tl.permute(tl.reshape(a, (a.shape[0], _PARTS, a.shape[1] // _PARTS)), (1, 0, 2))
+    b = tl.reshape(b, (_PARTS, b.shape[0] // _PARTS, b.shape[1]))
+    a_high, b_high, small = _small_terms(a, b, OWNS_KEYS)
+    return tl.sum(tl.dot(a_high, b_high, small, input_precision="tf32"), 0)
+
+
+@triton.jit
 def product(
     a: tl.tensor, b: tl.tensor, OWNS_KEYS: tl.constexpr = False, LONG: tl.constexpr = 128
 ) -> tl.tensor:
     """float32 takes three TF32 passes (Ootomo and Yokota), the small terms first, and a fourth for
     sums of over LONG terms. OWNS_KEYS takes the order that gives the transposed product's bits."""
-    if b.dtype == tl.float32:
-        a_high, a_low = _split(a)
-        b_high, b_low = _split(b)
-        if OWNS_KEYS:
-            result = tl.dot(a_high, b_low, input_precision="tf32")
-            result = tl.dot(a_low, b_high, result, input_precision="tf32")
-        else:
-            result = tl.dot(a_low, b_high, input_precision="tf32")
-            result = tl.dot(a_high, b_low, result, input_precision="tf32")
-        small, result = result, tl.dot(a_high, b_high, result, input_precision="tf32")
+    if b.dtype == tl.float32 and a.shape[1] > _LONGEST_SUM:
+        result = _product_in_parts(a, b, OWNS_KEYS)
+    elif b.dtype == tl.float32:
+        a_high, b_high, small = _small_terms(a, b, OWNS_KEYS)
+        result = tl.dot(a_high, b_high, small, input_precision="tf32")
         if a.shape[1] > LONG:
             # Truncation shrinks a long sum. Run again from minus the result, and it errs as much
             # in the other direction: what is left over is twice the error.

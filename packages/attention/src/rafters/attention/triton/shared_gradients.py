@@ -58,7 +58,7 @@ def attention_drpb(
     axes: PerAxis, heads: Heads, scale: tl.tensor,
     batches: tl.tensor, batch_parts: Divisor, tiles_per_head: tl.tensor, tile_parts: tl.tensor,
     entries: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A part is some query tiles, in some images. Images are the inner loop, because they share
     their table entries: their sum stays in registers."""
@@ -99,13 +99,14 @@ def attention_drpb(
                 logits = tl.fma(scores.product(q, tl.trans(k)), scale, bias)
                 if mask_ptr is not None:
                     logits = tl.where(scores.by_column(valid)[None, :], logits, scores.NEG_INF)
-                acc += backward.logit_gradients(
-                    logits,
-                    memory.load_one(lses, own_corner, own, OWN),
-                    memory.load_one(deltas, own_corner, own, OWN),
-                    memory.load(grads, own_corner, own, OWN, DV),
-                    memory.load(values, corner, valid, OTHER, DV),
-                )
+                for piece in range(memory.pieces(DV, PIECE)):
+                    acc += backward.logit_gradients(
+                        logits,
+                        memory.load_one(lses, own_corner, own, OWN),
+                        memory.load_one(memory.shifted(deltas, piece), own_corner, own, OWN),
+                        memory.load_piece(grads, own_corner, own, OWN, DV, PIECE, piece),
+                        memory.load_piece(values, corner, valid, OTHER, DV, PIECE, piece),
+                    )
             _add_diagonals(table, acc, axes, own_corner, corner, OWN, OTHER)
             corner = geometry.advance(corner, windows, OTHER)
 
@@ -120,7 +121,7 @@ def attention_dextra(
     dk_layout: Layout, dv_layout: Layout,
     axes: PerAxis, heads: Heads, scale: tl.tensor, extra: tl.tensor,
     key_tiles: Divisor, batches: Divisor, tiles_per_head: tl.tensor, part_count: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a row of additional keys. The results' batch axis is (part, batch), and
     `axes` have no dilation."""
@@ -132,33 +133,36 @@ def attention_dextra(
     k = memory.load(
         undilated_view(extra_k_ptr, extra_k_layout, batch, key_head), own_corner, own, OWN, D
     )
-    v = memory.load(
-        undilated_view(extra_v_ptr, extra_v_layout, batch, key_head), own_corner, own, OWN, DV
-    )
-
     dk = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    dv = tl.zeros((geometry.volume(OWN), memory.padded(DV)), tl.float32)
-    for gqa_index in range(heads.gqa_group.number):
-        head = key_head * heads.gqa_group.number + gqa_index
-        queries = undilated_view(q_ptr, q_layout, batch, head)
-        grads = undilated_view(grad_ptr, grad_layout, batch, head)
-        lses = undilated_view(lse_ptr, lse_layout, batch, head)
-        deltas = undilated_view(delta_ptr, delta_layout, batch, head)
-        for tile in range(part, part + geometry.at_least_one(tiles_per_head - part), part_count):
-            coord, _left = geometry.coord_of(tile, batch, head, axes, OTHER)
-            corner = coord.corner
-            valid = geometry.before(coord.lengths, corner, OTHER)
-            q = memory.load(queries, corner, valid, OTHER, D)
-            grad = memory.load(grads, corner, valid, OTHER, DV)
-            lse = scores.finite_or_zero(memory.load_one(lses, corner, valid, OTHER))
-            delta = memory.load_one(deltas, corner, valid, OTHER)
-            logits = scores.plain_logits(k, q, scale, valid, True)
-            dk, dv = backward.accumulate_dkdv(dk, dv, logits, lse, delta, q, grad, v)
+    for piece in range(memory.pieces(DV, PIECE)):
+        extra_values = undilated_view(extra_v_ptr, extra_v_layout, batch, key_head)
+        v = memory.load_piece(extra_values, own_corner, own, OWN, DV, PIECE, piece)
+
+        dv = tl.zeros((geometry.volume(OWN), PIECE), tl.float32)
+        for gqa_index in range(heads.gqa_group.number):
+            head = key_head * heads.gqa_group.number + gqa_index
+            queries = undilated_view(q_ptr, q_layout, batch, head)
+            grads = undilated_view(grad_ptr, grad_layout, batch, head)
+            lses = undilated_view(lse_ptr, lse_layout, batch, head)
+            deltas = memory.shifted(undilated_view(delta_ptr, delta_layout, batch, head), piece)
+            for tile in range(
+                part, part + geometry.at_least_one(tiles_per_head - part), part_count
+            ):
+                coord, _left = geometry.coord_of(tile, batch, head, axes, OTHER)
+                corner = coord.corner
+                valid = geometry.before(coord.lengths, corner, OTHER)
+                q = memory.load(queries, corner, valid, OTHER, D)
+                grad = memory.load_piece(grads, corner, valid, OTHER, DV, PIECE, piece)
+                lse = scores.finite_or_zero(memory.load_one(lses, corner, valid, OTHER))
+                delta = memory.load_one(deltas, corner, valid, OTHER)
+                logits = scores.plain_logits(k, q, scale, valid, True)
+                dk, dv = backward.accumulate_dkdv(dk, dv, logits, lse, delta, q, grad, v)
+        dvs = undilated_view(dv_ptr, dv_layout, row, key_head)
+        memory.store_piece(dvs, own_corner, own, dv, OWN, DV, PIECE, piece)
 
     memory.store(
         undilated_view(dk_ptr, dk_layout, row, key_head), own_corner, own, dk * scale, OWN, D
     )
-    memory.store(undilated_view(dv_ptr, dv_layout, row, key_head), own_corner, own, dv, OWN, DV)
 
 
 @triton.jit

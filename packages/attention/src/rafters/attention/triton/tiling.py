@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.device import MAX_BLOCKS
-from rafters.core.integers import ceil_div, next_power_of_two
+from rafters.core.integers import ceil_div, next_power_of_two, round_up
 from rafters.core.symbolic import lift, specialized
 from rafters.core.tuning import tuning
 
@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
 class Tiling(NamedTuple):
     own: Shape
     other: Shape
+    piece: int  # how many value channels a program takes at a time
     warps: int
     stages: int
 
@@ -34,10 +35,14 @@ class Tiling(NamedTuple):
 _KERNELS = ("forward", "dq", "dkdv")
 _LONGEST_AXIS = 2**30  # positions are 32-bit, and some sums hold two
 _WIDE_HEAD_BYTES = 100 << 10  # of shared memory, for the tuned 16-bit tiles at head dim 256
+_WIDEST_HEAD_BYTES = 160 << 10  # and for float32 at head dim 512
+_PIECE_BYTES = 512
+_WIDEST_TILE = 256  # channels, in the tuned tiles
+_LONG_AXIS = 256  # positions beyond two windows; more change the counts little
 _AXIS_COST = 4  # to a mask, in positions along an axis
 
 
-def refusal(problem: Problem) -> str | None:
+def size_refusal(problem: Problem) -> str | None:
     windows = problem.windows
     if (longest := lift(max, 0, *(w.length for w in windows))) >= _LONGEST_AXIS:
         return f"it takes axes shorter than {_LONGEST_AXIS}, not {longest}"
@@ -45,6 +50,13 @@ def refusal(problem: Problem) -> str | None:
     if rows > MAX_BLOCKS:
         return f"it takes up to {MAX_BLOCKS} queries in all images and heads, not {rows}"
     return None
+
+
+def refusal(problem: Problem) -> str | None:
+    is_widest = problem.dim > _WIDEST_TILE and problem["k"].dtype.itemsize == 4
+    if is_widest and problem.gpu and problem.gpu.shared_bytes_per_block < _WIDEST_HEAD_BYTES:
+        return f"float32 at a head dim of {problem.dim} does not fit in this GPU's shared memory"
+    return size_refusal(problem)
 
 
 def has_small_window(problem: Problem) -> bool:
@@ -56,20 +68,44 @@ def choose(problem: Problem, kernel: str) -> Tiling:
     """`kernel` is one of `_KERNELS`, "drpb" or "dextra"."""
     sizes = _sizes(problem, kernel)
     if kernel == "dextra":
-        return against_all_queries(sizes, len(problem.windows))
-    return shaped(problem, sizes)
+        return against_all_queries(problem, sizes, piece_of(problem))
+    return shaped(problem, sizes, piece_of(problem))
 
 
-def shaped(problem: Problem, sizes: Sizes) -> Tiling:
+def shaped(problem: Problem, sizes: Sizes, piece: int) -> Tiling:
     costs = tuple(tuning(problem.gpu, "triton_attention").costs)
     windows = tuple(window.bucketed(problem.bucket_bits) for window in problem.windows)
     own, other = specialized(lift(_best_shapes, windows, *sizes[:2], costs))
-    return Tiling(own, other, sizes.warps, sizes.stages)
+    return Tiling(own, other, piece, sizes.warps, sizes.stages)
 
 
-def against_all_queries(sizes: Sizes, rank: int) -> Tiling:
+def against_all_queries(problem: Problem, sizes: Sizes, piece: int) -> Tiling:
     """A program owns a row of additional keys."""
-    return Tiling((sizes.own,), squarest(sizes.other, rank), sizes.warps, sizes.stages)
+    other = squarest(sizes.other, len(problem.windows))
+    return Tiling((sizes.own,), other, piece, sizes.warps, sizes.stages)
+
+
+def padded(dim: int) -> int:
+    return max(16, next_power_of_two(dim))
+
+
+def forward_work(problem: Problem) -> tuple[int, float]:
+    """Its programs, and about how many scores each computes."""
+    tiles, programs = choose(problem, "forward"), problem.batches * problem.heads
+    keys = 1.0
+    for window, own, other in zip(problem.windows, tiles.own, tiles.other, strict=True):
+        (group,) = _groups((window,), [min(window.group_length(), 2 * window.size + _LONG_AXIS)])
+        counted, steps, _ = _counts(group, own, other)
+        programs *= window.dilation * window.tiles(own)
+        keys *= steps / counted * other
+    return programs, prod(tiles.own) * (keys + round_up(problem.extra_keys, prod(tiles.other)))
+
+
+def piece_of(problem: Problem) -> int:
+    """Wider values would not fit the registers. Each piece repeats the work on Q and K, so it is
+    no narrower than those."""
+    widest = max(_PIECE_BYTES // problem["k"].dtype.itemsize, padded(problem.dim))
+    return min(padded(problem.value_dim), widest)
 
 
 def squarest(tokens: int, rank: int) -> Shape:
@@ -77,13 +113,15 @@ def squarest(tokens: int, rank: int) -> Shape:
 
 
 def _sizes(problem: Problem, kernel: str) -> Sizes:
-    widths = [max(16, next_power_of_two(dim)) for dim in (problem.dim, problem.value_dim)]
+    widths = [padded(problem.dim), piece_of(problem)]
     itemsize, dim = problem["q"].dtype.itemsize, max(32, *widths)
     tuned, keys = tuning(problem.gpu, "triton_attention"), prod(w.size for w in problem.windows)
     modest = Sizes(*next(row[2] for row in tuned.modest if row[:2] == [itemsize, dim]))
     is_small = (itemsize, dim) == (2, 32) and has_small_window(problem)
     is_cramped = dim > 128 and problem.gpu and problem.gpu.shared_bytes_per_block < _WIDE_HEAD_BYTES
-    is_safe = itemsize == 4 or (_is_regular(problem, widths) and not is_cramped)
+    is_safe = dim <= _WIDEST_TILE and (
+        itemsize == 4 or (_is_regular(problem, widths) and not is_cramped)
+    )
     if kernel not in _KERNELS or (is_small and problem.operands["rpb"]) or not is_safe:
         return modest
     if dim > tuned.large_tiles_max_dim:
@@ -109,7 +147,7 @@ def _is_regular(problem: Problem, widths: list[int]) -> bool:
 def _best_shapes(windows: _Windows, own: int, other: int, costs: _Costs) -> tuple[Shape, Shape]:
     """A shape is compiled in, so a grid gets the best of those that suit three typical grids."""
     sizes = [w.size for w in windows]
-    long = [2 * size + 256 for size in sizes]
+    long = [2 * size + _LONG_AXIS for size in sizes]
     third = [sizes[0], *long[1:]] if len(sizes) == 3 else [max(size, 14) for size in sizes]
     typical = (long, [max(size, 8) for size in sizes], third)
     candidates = [_best_for(_groups(windows, lengths), own, other, costs) for lengths in typical]

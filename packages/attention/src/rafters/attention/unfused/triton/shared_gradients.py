@@ -56,7 +56,7 @@ def unfused_dextra(
     attn_layout: Layout, q_layout: Layout, out_layout: Layout,
     axes: PerAxis, heads: Heads, extra: tl.tensor,
     key_tiles: Divisor, batches: Divisor, tiles_per_head: tl.tensor, part_count: tl.tensor,
-    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr,
+    OWN: tl.constexpr, OTHER: tl.constexpr, D: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`unfused_spread` for a row of additional keys. The result's batch axis is (part, batch), and
     `axes` have no dilation."""
@@ -68,12 +68,14 @@ def unfused_dextra(
     queries = undilated_view(q_ptr, q_layout, batch, head)
     attn = undilated_view(attn_ptr, attn_layout, batch, head)
 
-    out = tl.zeros((geometry.volume(OWN), memory.padded(D)), tl.float32)
-    for tile in range(part, tiles_per_head, part_count):
-        coord, _left = geometry.coord_of(tile, batch, head, axes, OTHER)
-        valid = geometry.before(coord.lengths, coord.corner, OTHER)
-        pointers = slots.of_additional(attn, axes, coord.corner, own_corner[0], OTHER, OWN[0])
-        p = tl.load(pointers, valid[:, None] & own[None, :], other=0.0)
-        q = memory.load(queries, coord.corner, valid, OTHER, D)
-        out = scores.accumulate(out, tl.trans(p), q)
-    memory.store(undilated_view(out_ptr, out_layout, row, head), own_corner, own, out, OWN, D)
+    for piece in range(memory.pieces(D, PIECE)):
+        out = tl.zeros((geometry.volume(OWN), PIECE), tl.float32)
+        for tile in range(part, tiles_per_head, part_count):
+            coord, _left = geometry.coord_of(tile, batch, head, axes, OTHER)
+            valid = geometry.before(coord.lengths, coord.corner, OTHER)
+            pointers = slots.of_additional(attn, axes, coord.corner, own_corner[0], OTHER, OWN[0])
+            p = tl.load(pointers, valid[:, None] & own[None, :], other=0.0)
+            q = memory.load_piece(queries, coord.corner, valid, OTHER, D, PIECE, piece)
+            out = scores.accumulate(out, tl.trans(p), q)
+        outs = undilated_view(out_ptr, out_layout, row, head)
+        memory.store_piece(outs, own_corner, own, out, OWN, D, PIECE, piece)
