@@ -30,7 +30,7 @@ FORWARD = (
 )
 BACKWARD = (
     _strip(strip.backward, strip_limits.refusal),
-    _wgmma(sm90_backward.backward, sm90_limits.refusal, sm90_limits.backward_refusal),
+    _wgmma(sm90_backward.backward, sm90_limits.refusal),
     kernel_row("triton.halo", _in_triton("backward"), tiling.refusal),
     TORCH,
 )

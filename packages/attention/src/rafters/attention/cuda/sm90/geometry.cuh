@@ -6,9 +6,14 @@
 #pragma once
 #include <rafters/ptx/tma.cuh>
 
+#include "strides.cuh"
+
 constexpr int CONSUMERS = 2;            // warpgroups
 constexpr int TILE_M = 64 * CONSUMERS;  // tokens in an own tile, at most; TILE_N in a halo tile
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
+
+constexpr bool USES_TMA = ACCESS_BYTES == 16;      // see `loads.cuh`
+constexpr bool HIDES_KEYS = MASKED && !OWNS_KEYS;  // of halo tiles
 
 // Positions count within a dilation group.
 struct Axis {
@@ -24,17 +29,6 @@ struct Geometry {
   int gqa_group;  // query heads per key head
   int extra_keys;
   u32 work_tiles;
-};
-
-// A tensor map's five coordinates are an offset in elements, the position in a dilation group, and
-// the batch. The offset selects head, dilation group and channels, with these strides.
-struct Offsets {
-  int head, group[3];
-};
-
-// Of a tensor that threads address themselves, in elements.
-struct Strides {
-  i64 batch, head, axes[3];
 };
 
 // A consumer thread holds two rows of the own tile: r is 0 or 1. Warpgroup 0 is the producer.

@@ -1,21 +1,26 @@
 """The structs of geometry.cuh, the tensor maps, and the settings that all passes share."""
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Iterable, Mapping, Sequence
+from math import gcd, prod
 from typing import Any
 
-from rafters.attention.cuda.sm90.tiling import Sides, Tiling
+import torch
+
+from rafters.attention.cuda import packing
+from rafters.attention.cuda.sm90.tiling import TILE_M, Sides, Tiling, padded_dim, uses_tma
 from rafters.attention.cuda.window import border_settings
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.arguments import Field, i32, u32
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
-from rafters.core.tensor_map import MAX_SIZE, MAX_STRIDE_BYTES, SWIZZLE_BYTES, TensorMap
+from rafters.core.integers import round_up
+from rafters.core.symbolic import lift
+from rafters.core.tensor_map import ALIGNMENT, MAX_SIZE, MAX_STRIDE_BYTES, SWIZZLE_BYTES, TensorMap
 from rafters.core.tuning import tuning
 
 THREADS = 384
-_MOST_STAGES, _BARRIER_BYTES = 8, 256
+_MOST_STAGES, _SMALL_BYTES = 8, 256
 _AXIS_FIELDS = ("length", "size", "stride", "dilation", "own", "halo", "tiles")
 
 
@@ -27,20 +32,33 @@ def _windows(problem: Problem, name: str) -> Sequence[Window]:
     return [Window(problem.extra_keys, 1, 1, 1, False)] if "extra" in name else problem.windows
 
 
+def _unit(problem: Problem, name: str) -> int:
+    """In elements, of the offsets at which tiles are loaded. A map counts them in 31 bits."""
+    if not uses_tma(problem):
+        return packing.access_bytes(problem) // 2
+    batch, *grid, head, _ = problem[name].steps
+    groups = (
+        step * (w.dilation > 1) for w, step in zip(_windows(problem, name), grid, strict=True)
+    )
+    unit: int = lift(max, lift(gcd, batch, head, *groups), ALIGNMENT // 2)
+    return unit
+
+
 def tensor_map(problem: Problem, name: str, tile: Sides, pointer: int) -> TensorMap:
-    """A map has five axes at most. So its first runs over heads, dilation groups and channels."""
+    """A map has five axes at most. So its last runs over images, heads and dilation groups."""
     x, windows = problem[name], _windows(problem, name)
     batch, *grid, head, _ = x.steps
     axes = list(zip(windows, grid, strict=True))[::-1]
     groups = sum((window.dilation - 1) * step for window, step in axes)
+    last = (problem.batches - 1) * batch + (x.shape[-2] - 1) * head + groups
     lengths = _three([window.group_length() for window, _ in axes], 1)
-    box = (prod(tile),) if "extra" in name else tile[::-1]
+    box, unit = (prod(tile),) if "extra" in name else tile[::-1], _unit(problem, name)
     return TensorMap(
         pointer,
         x.dtype,
-        sizes=((x.shape[-2] - 1) * head + groups + problem.dim, *lengths, problem.batches),
-        strides=(*_three([window.dilation * step for window, step in axes]), batch),
-        box=(SWIZZLE_BYTES // x.dtype.itemsize, *_three(box, 1), 1),
+        sizes=(x.shape[-1], *lengths, last // unit + 1),
+        strides=(*_three([window.dilation * step for window, step in axes]), unit),
+        box=(min(round_up(int(x.shape[-1]), 16), SWIZZLE_BYTES // 2), *_three(box, 1), 1),
     )
 
 
@@ -51,17 +69,40 @@ def fits_a_map(problem: Problem, name: str) -> bool:
     )
 
 
-def strides(problem: Problem, name: str) -> dict[str, Any]:
+def strides(problem: Problem, name: str, unit: int = 1) -> dict[str, Any]:
     """A `Strides`, which is all zeros for a tensor that is not there."""
     x, rank = problem.tensors.get(name), len(_windows(problem, name))
-    batch, *grid, head = x.steps[: rank + 2] if x and all(x.shape) else (0, 0)
-    return {"batch": batch, "head": head, "axes": _three(grid)}
+    batch, *grid, head = (*x.steps, 0)[: rank + 2] if x and all(x.shape) else (0, 0)
+    return {"batch": batch // unit, "head": head // unit, "axes": _three([n // unit for n in grid])}
 
 
-def offsets(problem: Problem, name: str) -> dict[str, Any]:
-    _, head, grid = strides(problem, name).values()
-    pairs = zip(grid, _windows(problem, name), strict=False)
-    return {"head": head, "group": _three([step * (w.dilation > 1) for step, w in pairs])}
+def tile_strides(problem: Problem, name: str) -> dict[str, Any]:
+    return strides(problem, name, _unit(problem, name) if problem.operands[name] else 1)
+
+
+def bias_table(problem: Problem) -> dict[str, Any]:
+    if not (rpb := problem.operands["rpb"]):
+        return {"head": 0, "axes": (0, 0, 0), "last": 0}
+    head, *axes = steps = [step * rpb.dtype.itemsize for step in rpb.steps]
+    last = sum((size - 1) * step for size, step in zip(rpb.shape, steps, strict=True))
+    return {"head": head, "axes": _three(axes), "last": last}
+
+
+def bias_fields(problem: Problem) -> list[Field]:
+    table = bias_table(problem)
+    return i32(rpb={x: table[x] for x in ("head", "axes")}) + u32(rpb={"last": table["last"]})
+
+
+def maps_if_used(problem: Problem, maps: Iterable[TensorMap], result: int) -> tuple[TensorMap, ...]:
+    """Else placeholders, as the driver may refuse these. They point to the `result`, which is
+    aligned."""
+    unused = TensorMap(result, torch.float16, (64,) * 5, (64,) * 4, (64, 1, 1, 1, 1))
+    return tuple(x if uses_tma(problem) else unused for x in maps)
+
+
+def token_bytes(problem: Problem) -> int:
+    """In shared memory, of any tensor."""
+    return 2 * padded_dim(problem)
 
 
 def work_tiles(problem: Problem, tiling: Tiling, owns_keys: bool = False) -> int:
@@ -75,11 +116,15 @@ def needs_tile_counter(problem: Problem, tiles: int, steps: float) -> bool:
     return bool(tiles > sms and tiles * steps >= least * sms)
 
 
-def stages(problem: Problem, fixed_bytes: int, stage_bytes: int) -> dict[str, int]:
-    """The settings for as many stages as fit beside the barriers and the other `fixed_bytes`."""
-    fixed = fixed_bytes + _BARRIER_BYTES
-    count = min(_MOST_STAGES, (gpu(problem).shared_bytes_per_block - fixed) // stage_bytes)
-    return {"STAGES": count, "SHARED_BYTES": fixed + count * stage_bytes}
+def stages(
+    problem: Problem, settings: Mapping[str, Any], fixed_bytes: int, stage_bytes: int
+) -> dict[str, int]:
+    """The settings for as many stages as fit beside the other `fixed_bytes`. This adds what all
+    passes keep: barriers, `MaskStorage` and the `Bias`."""
+    fixed = fixed_bytes + _SMALL_BYTES + settings["BIASED"] * 4 * (TILE_M + settings["TILE_N"])
+    stage = stage_bytes + settings["MASKED"] * 24 + settings["BIASED"] * 32
+    count = min(_MOST_STAGES, (gpu(problem).shared_bytes_per_block - fixed) // stage)
+    return {"STAGES": count, "SHARED_BYTES": fixed + count * stage}
 
 
 def fields(problem: Problem, tiling: Tiling, own_tokens: int, tiles: int) -> list[Field]:
@@ -102,9 +147,16 @@ def settings(
     problem: Problem, width: int, owns_keys: bool = False, owns_extra: bool = False
 ) -> dict[str, Setting]:
     rank, has_extra = len(problem.windows), not owns_keys and problem.extra_keys > 0
+    rpb = None if owns_extra else problem.operands["rpb"]
     return {
         "T": problem["q"].dtype,
         "D": problem.dim,
+        "DV": problem.value_dim,
+        "ACCESS_BYTES": packing.access_bytes(problem),
+        "MASKED": problem.operands["mask"] is not None and not owns_extra,
+        "BIASED": rpb is not None,
+        "BiasType": rpb.dtype if rpb else torch.float32,
+        "BIAS_GRADIENT": "drpb" in problem.outputs and not owns_keys,
         "RANK": rank,
         **border_settings(problem.windows),
         "OWNS_KEYS": owns_keys,

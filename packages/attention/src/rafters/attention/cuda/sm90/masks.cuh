@@ -20,6 +20,18 @@ struct alignas(16) RowMask {
   Bits lanes[4];
 };
 
+// The keys of a halo tile that `key_mask` shows.
+struct ShownKeys {
+  static_assert(!HIDES_KEYS || sizeof(Bits) == 4);
+  u32 lanes[4];
+
+  // All producer threads call this, for their `located_row`.
+  __device__ void set(u32 is_shown) {
+    const u32 bits = __ballot_sync(FULL_MASK, is_shown);
+    if (lane_index() == 0) lanes[warp_index()] = bits;
+  }
+};
+
 // The whole block calls this, before a barrier. Axis RANK is that of the extra keys.
 __device__ inline void fill_suffix_masks(RowMask* suffix_masks, const Geometry& geometry) {
   const int quad_lane = warp_index() % 4;
@@ -69,14 +81,21 @@ struct Mask {
 
   u32 visible[2][WORDS];  // ptxas tests seven bits at once only in words that were loaded singly
 
-  __device__ explicit Mask(const RowMask (&rows)[TILE_M]) {
+  __device__ Mask(const RowMask (&rows)[TILE_M], const ShownKeys* keys, u32 stage) {
     const auto* warp_bits = reinterpret_cast<const Bits*>(rows + (warp_index() - 4) * 16);
 #pragma unroll
     for (int i = 0; i < 2 * WORDS; ++i) {
       const int r = i % 2, word = i / 2;
       const Bits* bits = warp_bits + r * WARP + lane_index();
       visible[r][word] = reinterpret_cast<const u32*>(bits)[word];
+      if (HIDES_KEYS) visible[r][word] &= keys[stage].lanes[lane_index() % 4];
     }
+  }
+
+  // Of value `i` of the lane's accumulator.
+  __device__ bool shows(int i) const {
+    const int bit = i / 4 * 2 + i % 2;
+    return visible[i / 2 % 2][bit / 32] >> bit % 32 & 1;
   }
 
   // Applies bits FIRST to END - 1 of both rows.

@@ -4,6 +4,7 @@
 #include "geometry.cuh"
 
 constexpr u32 PRODUCER_BARRIER = CONSUMERS + 1;  // each consumer has a named barrier of its own
+constexpr u32 CONSUMERS_BARRIER = PRODUCER_BARRIER + 1;
 
 // The whole producer warpgroup calls this. `taken` is in shared memory.
 __device__ inline u32 next_work_tile(u32 index, u32* counter, u32& taken) {

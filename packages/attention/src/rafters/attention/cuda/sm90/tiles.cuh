@@ -1,14 +1,23 @@
-// A tile of tokens in shared memory: how it is loaded, multiplied, and its results stored.
+// A tile of tokens in shared memory: how it is laid out, multiplied, and its results stored.
 #pragma once
 #include <rafters/ptx/wgmma.cuh>
 
 #include "work_tile.cuh"
 
-constexpr int BOX_CHANNELS = SWIZZLE_BYTES / sizeof(T), BOXES = D / BOX_CHANNELS;
+constexpr int BOX_CHANNELS = SWIZZLE_BYTES / sizeof(T);
+
+__device__ constexpr int boxes_of(int dim) { return (dim + BOX_CHANNELS - 1) / BOX_CHANNELS; }
+__device__ constexpr int k_steps(int dim) { return (dim + 15) / 16; }
+
+constexpr int BOXES = boxes_of(D > DV ? D : DV);
 
 // A warp's 16 tokens in registers, as the A operand of a sum over CHANNELS.
 template <int CHANNELS>
-using Fragments = u32[CHANNELS / 16][4];
+using Fragments = u32[k_steps(CHANNELS)][4];
+
+// For a result with DIM channels. Any further ones hold garbage.
+template <int DIM>
+using Sums = Accumulator<(DIM < 32 ? 32 : 16 * k_steps(DIM))>;
 
 // One TMA box for each 64 channels, with a row for each token.
 template <int ROWS>
@@ -26,22 +35,24 @@ struct Tile {
     }
   }
 
-  template <int AXES>
-  __device__ void load(const TensorMap& map, int offset, const int* corner, int batch,
-                       Mbarrier* barrier) {
-    int coords[5] = {offset, 0, 0, 0, batch};
+  // A map's coordinates are the channel, the position in a dilation group, and an offset. Channels
+  // past the tensor's arrive as zeros.
+  template <int DIM, int AXES>
+  __device__ void load(const TensorMap& map, int offset, const int* corner, Mbarrier* barrier) {
+    int coords[5] = {0, 0, 0, 0, offset};
 #pragma unroll
     for (int a = 0; a < AXES; ++a) coords[AXES - a] = corner[a];
 #pragma unroll
-    for (int i = 0; i < BOXES; ++i, coords[0] += BOX_CHANNELS) {
+    for (int i = 0; i < boxes_of(DIM); ++i, coords[0] += BOX_CHANNELS) {
       tma_load(shared_address(boxes[i]), map, coords, barrier);
     }
   }
 
   // A consumer thread's two rows.
-  __device__ void load_fragments(Fragments<D>& fragments) const {
+  template <int STEPS>
+  __device__ void load_fragments(u32 (&fragments)[STEPS][4]) const {
 #pragma unroll
-    for (int i = 0; i < D / 4; ++i) {
+    for (int i = 0; i < 4 * STEPS; ++i) {
       const u32 offset = swizzled(own_row(i % 2), i / 2 % 8) + lane_index() % 4 * 4;
       fragments[i / 4][i % 4] = *reinterpret_cast<const u32*>(boxes[i / 16] + offset);
     }
@@ -62,52 +73,40 @@ struct Tile {
   }
 };
 
-// Loads a halo tile of the grid's tensor, or of its extra keys.
-__device__ inline void load_halo_tile(Tile<TILE_N>& target, const HaloTile& tile,
-                                      const WorkTile& work, const TensorMap& map,
-                                      const Offsets& offsets, const TensorMap& extra_map,
-                                      const Offsets& extra_offsets, Mbarrier* barrier) {
-  if (HAS_EXTRA && tile.is_extra) {
-    target.load<1>(extra_map, tile.head * extra_offsets.head, tile.corner, work.batch, barrier);
-  } else {
-    int corner[RANK];
+// Stores row `r` of a consumer thread's two, times `factor`, or zeros unless it `is_kept`. A
+// negative `offset` stores nothing.
+template <int DIM>
+__device__ void store_row(T* tensor, i64 offset, Sums<DIM>& sums, int r, float factor,
+                          bool is_kept = true) {
+  using Access = Pack<T, ACCESS_BYTES / sizeof(T)>;
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) corner[a] = work.grid_corner(tile, a);
-    target.load<RANK>(map, work.offset(offsets, tile.head), corner, work.batch, barrier);
-  }
-}
-
-__device__ inline void load_own_tile(Tile<TILE_M>& target, const WorkTile& work,
-                                     const TensorMap& map, const Offsets& offsets,
-                                     Mbarrier* barrier) {
-  int corner[RANK];
+  for (int channel = 0; channel < DIM; channel += 32) {
+    u32 words[4] = {};
 #pragma unroll
-  for (int a = 0; a < RANK; ++a) corner[a] = OWNS_EXTRA ? work.first_extra : work.own_corner(a);
-  target.load<OWNS_EXTRA ? 1 : RANK>(map, work.offset(offsets, work.head), corner, work.batch,
-                                     barrier);
-}
-
-// Stores row `r` of a consumer thread's two, times `factor`. A negative `offset` stores nothing.
-__device__ inline void store_row(T* tensor, i64 offset, Accumulator<D>& sums, int r, float factor) {
-#pragma unroll
-  for (int channel = 0; channel < D; channel += 32) {
-    Pack<T, 8> chunk;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
+    for (int j = 0; j < 4 && channel + 8 * j < DIM; ++j) {
       const int i = channel / 2 + 4 * j + 2 * r;
-      chunk.words[j] = Pack<T, 2>::from({sums[i] * factor, sums[i + 1] * factor}).words[0];
+      if (is_kept) words[j] = Pack<T, 2>::from({sums[i] * factor, sums[i + 1] * factor}).words[0];
     }
-    transpose_in_quad(chunk.words);
-    st_global_if(offset >= 0, tensor + offset + channel + lane_index() % 4 * 8, chunk);
+    transpose_in_quad(words);
+#pragma unroll
+    for (int i = 0; i < 8; i += Access::SIZE) {
+      const int first = channel + lane_index() % 4 * 8 + i;
+      Access part;
+#pragma unroll
+      for (int j = 0; j < Access::SIZE / 2; ++j) part.words[j] = words[i / 2 + j];
+      st_global_if((offset >= 0) & (channel + 32 <= DIM || first < DIM), tensor + offset + first,
+                   part);
+    }
   }
 }
 
 // The same in float32.
-__device__ inline void store_row(float* tensor, i64 offset, Accumulator<D>& sums, int r,
-                                 float factor) {
+template <int DIM>
+__device__ void store_row(float* tensor, i64 offset, Sums<DIM>& sums, int r, float factor) {
 #pragma unroll
-  for (int i = 2 * r; i < sums.SIZE; i += 4) {
+  for (int i = 2 * r; i / 4 * 8 < DIM; i += 4) {
+    const int first = i / 4 * 8 + lane_index() % 4 * 2;
     const auto pair = Pack<float, 2>::from({sums[i] * factor, sums[i + 1] * factor});
-    st_global_if(offset >= 0, tensor + offset + i / 4 * 8 + lane_index() % 4 * 2, pair);
+    st_global_if((offset >= 0) & (DIM % 8 == 0 || first < DIM), tensor + offset + first, pair);
   }
 }

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
+from rafters.attention.cuda import packing
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
-from rafters.core.integers import bucket, ceil_div
+from rafters.core.integers import bucket, ceil_div, round_up
 from rafters.core.symbolic import specialized
+from rafters.core.tensor_map import ALIGNMENT
 from rafters.core.tuning import tuning
 
 Sides = tuple[int, ...]
@@ -21,8 +23,7 @@ WIDTHS: dict[str, dict[int, tuple[int, ...]]] = {
     "dq": {64: (112, 128), 128: (64, 96)},
     "dkdv": {64: (96, 112), 128: (64,)},
 }
-"""The values of TILE_N, by pass and head dim. Each is a variant of the kernel. dQ must not have 64
-at head dim 64: the ptxas of CUDA 13.0 then puts dS in the registers that hold Q."""
+"""The values of TILE_N, by pass and `padded_dim`. Each is a variant of the kernel."""
 _SAMPLED_TILES = 32
 
 
@@ -153,6 +154,26 @@ def best_tiling(
     return best
 
 
+def padded_dim(problem: Problem) -> int:
+    """The wider head dim, in whole TMA boxes."""
+    return round_up(max(int(problem.dim), int(problem.value_dim)), 64)
+
+
+def uses_tma(problem: Problem) -> bool:
+    """See loads.cuh."""
+    return packing.access_bytes(problem) == ALIGNMENT
+
+
+def _widths(problem: Problem, kind: str) -> tuple[int, ...]:
+    """Each producer thread locates one token of a tile that it copies or masks. A bias needs
+    registers, and its gradient shared memory."""
+    widths = WIDTHS[kind][padded_dim(problem)]
+    if problem.operands["rpb"]:
+        widths = widths[:1]
+    is_plain = uses_tma(problem) and not problem.operands["mask"]
+    return widths if is_plain else tuple(sorted({min(width, TILE_M) for width in widths}))
+
+
 def tiling_of(problem: Problem, kind: str = "forward") -> Tiling:
     """For a pass of `WIDTHS`. The search runs on rounded sizes."""
     tuned = tuning(problem.gpu, "sm90_attention")
@@ -161,7 +182,7 @@ def tiling_of(problem: Problem, kind: str = "forward") -> Tiling:
         costs = tuned.per_step, tuned.per_tile, False, 0.0
     else:
         costs = tuned.backward_per_step, tuned.per_tile, kind == "dkdv", tuned.skip_saving
-    tiling = best_tiling(windows, WIDTHS[kind][int(problem.dim)], *costs)
+    tiling = best_tiling(windows, _widths(problem, kind), *costs)
     return tiling._replace(own=tuple(map(_evened, problem.windows, tiling.own)))
 
 

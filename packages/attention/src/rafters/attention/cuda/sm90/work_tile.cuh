@@ -27,9 +27,10 @@ struct WorkTile {
   // Under OWNS_EXTRA: the first own key, and the number of the box of queries.
   int first_extra, part = 0;
 
-  // Work tiles that share a halo have adjacent indices.
+  // Work tiles that share a halo have adjacent indices. With BIAS_GRADIENT, heads come first.
   __device__ WorkTile(u32 index, const Geometry& geometry) : geometry(geometry) {
     const int gqa_index = OWNS_KEYS ? 0 : pop_digit(index, geometry.gqa_group);
+    int key_head = BIAS_GRADIENT ? pop_digit(index, geometry.key_heads) : 0;
     if (OWNS_EXTRA) first_extra = TILE_M * pop_digit(index, extra_tiles(TILE_M));
     int tile[RANK];
 #pragma unroll
@@ -41,7 +42,7 @@ struct WorkTile {
     }
 #pragma unroll
     for (int a = 0; a < RANK * OWNS_EXTRA; ++a) part = part * geometry.axes[a].tiles + tile[a];
-    const int key_head = pop_digit(index, geometry.key_heads);
+    if (!BIAS_GRADIENT) key_head = pop_digit(index, geometry.key_heads);
     const int query_head = key_head * geometry.gqa_group + gqa_index;
     head = OWNS_KEYS ? key_head : query_head;
     halo_head = OWNS_KEYS ? query_head : key_head;
@@ -102,11 +103,11 @@ struct WorkTile {
     return {{geometry.extra_keys - extra_tiles(geometry.halo) * geometry.halo}, halo_head, true};
   }
 
-  // The first coordinate of a tensor map.
-  __device__ int offset(const Offsets& offsets, int of_head) const {
-    int sum = of_head * offsets.head;
+  // The last coordinate of a tensor map.
+  __device__ int offset(const Strides& strides, int of_head, bool is_dilated = true) const {
+    u32 sum = batch * u32(strides.batch) + of_head * u32(strides.head);
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) sum += group[a] * offsets.group[a];
+    for (int a = 0; a < RANK * is_dilated; ++a) sum += group[a] * u32(strides.axes[a]);
     return sum;
   }
 

@@ -20,9 +20,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_backwar
   extern __shared__ __align__(SWIZZLE_ALIGNMENT) char memory[];
   SharedStorage& smem = *reinterpret_cast<SharedStorage*>(memory);
   if (threadIdx.x == 0) {
-    prefetch_tensormap(own0), prefetch_tensormap(own1);
-    prefetch_tensormap(halo0), prefetch_tensormap(halo1);
+    if constexpr (USES_TMA) {
+      prefetch_tensormap(own0), prefetch_tensormap(own1);
+      prefetch_tensormap(halo0), prefetch_tensormap(halo1);
+    }
     smem.own_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
+    smem.key_mask.init();
     smem.halo_pipeline.init(CONSUMERS * WARPGROUP, WARPGROUP);
   }
   // An own tile's spare rows need no zeros: they reach only results that are not stored.
@@ -32,13 +35,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attention_large_backwar
   }
   fence_proxy_async();
   fill_suffix_masks(smem.suffix_masks, arguments.geometry);
+  smem.bias.init(arguments.geometry, arguments.rpb);
   __syncthreads();
   pdl_wait();
   pdl_launch_dependents();
   if (warp_uniform(threadIdx.x / WARPGROUP) == 0) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    const Maps maps = {{&own0, &own1}, {&halo0, &halo1}, {&extra0, &extra1}, &out};
-    Producer{tensors, arguments, maps, smem}.run();
+    Producer{
+        tensors,
+        arguments,
+        {{tensors.own[0], arguments.own[0], own0}, {tensors.own[1], arguments.own[1], own1}},
+        {{tensors.halo[0], arguments.halo[0], halo0}, {tensors.halo[1], arguments.halo[1], halo1}},
+        {{tensors.extra[0], arguments.extra[0], extra0},
+         {tensors.extra[1], arguments.extra[1], extra1}},
+        {tensors.out, arguments.out, out},
+        smem}
+        .run();
   } else {
     setmaxnreg_inc<CONSUMER_REGISTERS>();
     Consumer{tensors, arguments, smem}.run();

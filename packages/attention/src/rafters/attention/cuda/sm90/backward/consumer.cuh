@@ -13,26 +13,31 @@
 struct Consumer {
   static constexpr int NO_STAGE = -1;
   // Elsewhere it is faster to wait for dP, and to spread dS among the exponentials.
-  static constexpr bool EXP_BEFORE_DP = !OWNS_KEYS && D == 128;
+  static constexpr bool EXP_BEFORE_DP = !OWNS_KEYS && BOXES == 2;
 
   const Tensors& tensors;
   const Arguments& arguments;
   SharedStorage& smem;
-  // dQ at head dim 64 has too few products to gain from it.
-  const PingPong<OWNS_KEYS || D == 128> ping_pong = {};
+  // dQ up to head dim 64 has too few products to gain from it. The bias's gradient keeps both
+  // consumers in step.
+  const PingPong<(OWNS_KEYS || BOXES == 2) && !BIAS_GRADIENT> ping_pong = {};
   const u32 quarter = warp_uniform(threadIdx.x / 64) - 2, half = quarter / 2;  // of the own tile
   OwnPipeline::State own_state = {};
   HaloPipeline::State halo_state = {};
-  Fragments<D> own_fragments[2];         // of the first OWN_IN_REGISTERS own tiles
+  Fragments<D> first_own;  // these two, for the first OWN_IN_REGISTERS own tiles
+  Fragments<DV> second_own;
   Fragments<TILE_N> weights[GRADIENTS];  // dS, and for keys P
-  Accumulator<D> gradients[GRADIENTS];
+  Sums<D> gradient;                      // dQ or dK
+  Sums<DV> dv;
   SplitLse row_lse[2];  // of the thread's two queries, if it owns queries
   float row_delta[2];
   bool rows_are_folded;  // all of the warp's
 
   __device__ void run() {
+    if (BIAS_GRADIENT) BiasGradient::clear(tensors.drpb_parts, arguments.geometry);
     for (;; own_state.advance()) {
       smem.own_pipeline.consumer_wait(own_state);
+      fence_copies();
       const int steps = warp_uniform(smem.steps);
       if (steps == 0) break;
       prologue();
@@ -43,12 +48,11 @@ struct Consumer {
 
  private:
   __device__ void prologue() {
-#pragma unroll
-    for (int i = 0; i < OWN_IN_REGISTERS; ++i) smem.own[i].load_fragments(own_fragments[i]);
+    if (OWN_IN_REGISTERS > 0) smem.own[0].load_fragments(first_own);
+    if (OWN_IN_REGISTERS > 1) smem.own[1].load_fragments(second_own);
     if (!OWNS_KEYS) compute_statistics();
     if (OWN_IN_REGISTERS == 2) smem.own_pipeline.consumer_release(0);
-#pragma unroll
-    for (auto& gradient : gradients) gradient = {};
+    gradient = {}, dv = {};
   }
 
   // delta = dO . O - dlse. The dot products are the diagonal of a `wgmma`, so that they round as
@@ -71,7 +75,7 @@ struct Consumer {
       }
       const Query query = smem.queries[own_row(r)];
       row_delta[r] = __shfl_sync(FULL_MASK, dot, row / 2, 4) - query.grad_lse;
-      row_lse[r] = {query.lse, arguments.scale};
+      row_lse[r] = {query.lse, pending_scale(arguments)};
       if (query.statistics >= 0 && lane_index() % 4 == 0) {
         tensors.statistics[query.statistics] = {query.lse, row_delta[r]};
       }
@@ -86,9 +90,13 @@ struct Consumer {
 #pragma unroll 1
     for (int left = steps; left > 0; --left) {
       const u32 stage = wait_for_stage(), flags = warp_uniform(smem.flags[stage]);
-      if (flags >> 16 * half & MEETS_SOME * 0x0101) {
+      if (BIAS_GRADIENT || flags >> 16 * half & MEETS_SOME * 0x0101) {
         compute_weights(stage, flags, in_use);
         if (left == 1) release_own();
+        if (BIAS_GRADIENT && smem.bias.steps[stage].has_bias) {
+          smem.bias_gradient.add(weights[0], smem.bias.steps[stage], tensors.drpb_parts,
+                                 arguments.geometry);
+        }
         ping_pong.wait();
         issue_gradients(stage);
         in_use = stage;
@@ -114,7 +122,7 @@ struct Consumer {
     wgmma_commit();
     wgmma_wait<1>();
     release(in_use);
-    const Mask mask(smem.masks[stage]);
+    const Mask mask(smem.masks[stage], smem.key_mask.shown, stage);
     asm volatile("" ::"r"(mask.visible[0][0]), "r"(mask.visible[1][0]) : "memory");  // load it now
     issue_own_times<1>(dp, halo[1]);
     if (OWNS_KEYS) issue_minus_delta(dp, columns);
@@ -123,8 +131,9 @@ struct Consumer {
     // P.
     wgmma_wait<1>();
     scores.fence_operands();
+    if (BIASED) smem.bias.make_logits(scores, arguments.scale, stage, tensors.rpb, arguments.rpb);
     const float scale_log2 = subtract_unfolded_lse(scores, columns, flags);
-    if (flags >> 8 * quarter & HIDES_SOME) mask.apply(scores);
+    if (!HIDES_KEYS && flags >> 8 * quarter & HIDES_SOME) mask.apply(scores);
     scores.fence_operands();
     if (EXP_BEFORE_DP) {
       exponentiate(scores, 0, scores.SIZE, scale_log2, columns);
@@ -140,6 +149,8 @@ struct Consumer {
 #pragma unroll
       for (int i = first; i < first + 8; ++i) {
         dp[i] = scores[i] * (OWNS_KEYS ? dp[i] : dp[i] - row_delta[i / 2 % 2]);
+        // A hidden key's value may be NaN, so dS is masked and not S.
+        if (HIDES_KEYS && !mask.shows(i)) dp[i] = 0;
       }
 #pragma unroll
       for (int j = 0; j < 4 * GRADIENTS; ++j) {
@@ -171,9 +182,9 @@ struct Consumer {
     if (OWN >= OWN_IN_REGISTERS) own.address_over_16 = keep_in_register(own.address_over_16);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < D / 16; ++i) {
+    for (int i = 0; i < k_steps(DIM<OWN>); ++i) {
       if constexpr (OWN < OWN_IN_REGISTERS) {
-        wgmma<T>(sums, own_fragments[OWN][i], other.channels(i, first_row), i > 0);
+        wgmma<T>(sums, OWN ? second_own[i] : first_own[i], other.channels(i, first_row), i > 0);
       } else {
         wgmma<T>(sums, Tile<TILE_M>::channels(own, i), other.channels(i, first_row), i > 0);
       }
@@ -190,13 +201,13 @@ struct Consumer {
   // Returns the factor that the exponent's FMA must still apply.
   __device__ float subtract_unfolded_lse(Accumulator<TILE_N>& scores, const HaloStatistics& columns,
                                          u32 flags) const {
-    float scale_log2 = arguments.scale * float(LOG2_E);
+    float scale_log2 = pending_scale(arguments) * float(LOG2_E);
     if (OWNS_KEYS ? flags & HAS_UNFOLDED_LSE * 0x01010101 : !rows_are_folded) {
 #pragma unroll
       for (int i = 0; i < scores.SIZE; ++i) {
         const float lse =
             OWNS_KEYS ? columns.unfolded_lse.of_score(i) : row_lse[i / 2 % 2].unfolded;
-        scores[i] = __fmul_rn(scores[i], arguments.scale) - lse;
+        scores[i] = __fmul_rn(scores[i], pending_scale(arguments)) - lse;
       }
       scale_log2 = LOG2_E;
     }
@@ -205,26 +216,26 @@ struct Consumer {
 
   __device__ void issue_gradients(u32 stage) {
     wgmma_fence();
+    const auto& halo = smem.stages[stage].halo;
 #pragma unroll
-    for (int which = 0; which < GRADIENTS; ++which) {
+    for (int i = 0; i < TILE_N / 16; ++i) wgmma<T>(gradient, weights[0][i], halo[0].tokens(i));
 #pragma unroll
-      for (int i = 0; i < TILE_N / 16; ++i) {
-        wgmma<T>(gradients[which], weights[which][i], smem.stages[stage].halo[which].tokens(i));
-      }
-    }
+    for (int i = 0; i < OWNS_KEYS * TILE_N / 16; ++i)
+      wgmma<T>(dv, weights[OWNS_KEYS][i], halo[1].tokens(i));
     wgmma_commit();
   }
 
   __device__ void finish_gradients(int stage) {
     wgmma_wait<0>();
-#pragma unroll
-    for (auto& gradient : gradients) gradient.fence_operands();
+    gradient.fence_operands();
+    if (OWNS_KEYS) dv.fence_operands();
     release(stage);
   }
 
   __device__ u32 wait_for_stage() {
     const u32 stage = halo_state.stage;
     smem.halo_pipeline.consumer_wait(halo_state);
+    fence_copies();
     halo_state.advance();
     return stage;
   }
@@ -238,15 +249,22 @@ struct Consumer {
   }
 
   __device__ void epilogue() {
+    store<0>(gradient, arguments.scale);
+    if constexpr (OWNS_KEYS) store<1>(dv, 1);
+  }
+
+  // A hidden key meets its queries like any other. That touches only its own gradients.
+  template <int I>
+  __device__ void store(Sums<DIM<I>>& sums, float factor) {
 #pragma unroll
-    for (int i = 0; i < 2 * GRADIENTS; ++i) {
-      const int which = i / 2, r = i % 2;
-      const i64 offset = smem.offsets[own_state.phase][which][own_row(r)];
-      const float factor = which == 0 ? arguments.scale : 1;
+    for (int r = 0; r < 2; ++r) {
+      const i64 offset = smem.offsets[own_state.phase][I * OWNS_KEYS][own_row(r)];
+      const bool is_shown =
+          !(MASKED && OWNS_KEYS) || smem.own_is_shown[own_state.phase][own_row(r)];
       if (OWNS_EXTRA && tensors.parts[0]) {
-        store_row(tensors.parts[which], offset, gradients[which], r, factor);
+        store_row<DIM<I>>(tensors.parts[I], offset, sums, r, factor);
       } else {
-        store_row(tensors.gradients[which], offset, gradients[which], r, factor);
+        store_row<DIM<I>>(tensors.gradients[I], offset, sums, r, factor, is_shown);
       }
     }
   }

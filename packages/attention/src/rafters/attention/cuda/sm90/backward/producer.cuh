@@ -1,5 +1,5 @@
-// The producer warpgroup, which alone knows the geometry. One thread issues the TMA loads. Each
-// thread writes one own token's mask and offsets, and one halo query's statistics.
+// The producer warpgroup, which alone knows the geometry. It loads the tiles, and each thread
+// writes one own token's mask and offsets, and one halo query's statistics.
 #pragma once
 #include "../scheduler.cuh"
 #include "storage.cuh"
@@ -7,11 +7,12 @@
 struct Producer {
   const Tensors& tensors;
   const Arguments& arguments;
-  Maps maps;
+  Source own[2], halo[2], extra[2], out;
   SharedStorage& smem;
   const Geometry& geometry = arguments.geometry;
-  OwnPipeline::State own_state = {};
-  HaloPipeline::State halo_state = {};
+  const u32 place = place_in_halo_tile(geometry);
+  Loader<1> own_loader{smem.own_pipeline};
+  HaloLoader<D> halo_loader{smem.halo_pipeline, smem.key_mask, true};
   u32 held_out = 0;  // a bit for each stage whose spare rows the output has overwritten
 
   __device__ void run() {
@@ -20,14 +21,14 @@ struct Producer {
       const WorkTile work(index, geometry);
       if (work.exists()) load_work_tile(work);
     }
-    smem.own_pipeline.producer_wait(own_state);
-    if (issues_tma()) smem.steps = 0, smem.own_pipeline.producer_acquire(own_state, 0);
-    smem.own_pipeline.producer_commit(own_state);
+    halo_loader.flush();
+    own_loader.begin<>(0);
+    if (threadIdx.x == 0) smem.steps = 0;
+    own_loader.commit();
+    finish_copies();
   }
 
  private:
-  __device__ bool issues_tma() const { return threadIdx.x == 0; }
-
   __device__ u32* tile_counter() const {
     return tensors.tile_counters ? tensors.tile_counters + OWNS_KEYS : nullptr;
   }
@@ -37,6 +38,7 @@ struct Producer {
   __device__ void load_work_tile(const WorkTile& work) {
     const Row row(threadIdx.x, work);
     if (!OWNS_KEYS) load_out(work);
+    halo_loader.flush();
     load_own(work, row);
     const Window window(row, work);
     HaloTile tile = work.first_tile();
@@ -48,24 +50,19 @@ struct Producer {
 
   __device__ void load_own(const WorkTile& work, const Row& row) {
     const Query query = OWNS_KEYS ? Query{} : query_of(work, row);
-    smem.own_pipeline.producer_wait(own_state);
-    if (issues_tma()) {
-      const u32 bytes = 2 * geometry.own * D * sizeof(T);
-      Mbarrier* barrier = smem.own_pipeline.producer_acquire(own_state, bytes);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        load_own_tile(smem.own[i], work, *maps.own[i], arguments.own[i], barrier);
-      }
-      smem.steps = work.steps;
-    }
+    const bool is_shown = MASKED && OWNS_KEYS && tensors.mask[row.offset(arguments.mask, work)];
+    own_loader.begin<D, DV>(geometry.own);
+    own_loader.load_own<D>(smem.own[0], work, own[0]);
+    own_loader.load_own<DV>(smem.own[1], work, own[1]);
+    if (threadIdx.x == 0) smem.steps = work.steps;
+    if (MASKED && OWNS_KEYS) smem.own_is_shown[own_loader.state.phase][threadIdx.x] = is_shown;
 #pragma unroll
     for (int i = 0; i < GRADIENTS; ++i) {
-      smem.offsets[own_state.phase][i][threadIdx.x] =
+      smem.offsets[own_loader.state.phase][i][threadIdx.x] =
           row.exists ? row.offset(arguments.gradients[i], work) : -1;
     }
     if (!OWNS_KEYS) smem.queries[threadIdx.x] = query;
-    smem.own_pipeline.producer_commit(own_state);
-    own_state.advance();
+    own_loader.commit();
   }
 
   // A query whose logits are all -inf has no weights, and passes no gradient on.
@@ -79,32 +76,26 @@ struct Producer {
   }
 
   __device__ void load_out(const WorkTile& work) {
-    smem.halo_pipeline.producer_wait(halo_state);
-    if (issues_tma()) {
-      const u32 bytes = geometry.own * D * sizeof(T);
-      Mbarrier* barrier = smem.halo_pipeline.producer_acquire(halo_state, bytes);
-      load_own_tile(smem.stages[halo_state.stage].out, work, *maps.out, arguments.out, barrier);
-    }
-    if (geometry.halo < TILE_N) held_out |= 1 << halo_state.stage;
-    smem.halo_pipeline.producer_commit(halo_state);
-    halo_state.advance();
+    halo_loader.begin<DV>(geometry.own);
+    halo_loader.load_own<DV>(smem.stages[halo_loader.state.stage].out, work, out);
+    if (geometry.halo < TILE_N) held_out |= 1 << halo_loader.state.stage;
+    halo_loader.commit();
   }
 
   __device__ void load_halo(const HaloTile& tile, const WorkTile& work, const Window& window) {
-    const u32 stage = halo_state.stage;
+    const u32 stage = halo_loader.state.stage;
     const Statistics statistics = OWNS_KEYS ? statistics_of(tile, work) : Statistics{};
-    smem.halo_pipeline.producer_wait(halo_state);
-    if (issues_tma()) {
-      const u32 bytes = 2 * geometry.halo * D * sizeof(T);
-      Mbarrier* barrier = smem.halo_pipeline.producer_acquire(halo_state, bytes);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        load_halo_tile(smem.stages[stage].halo[i], tile, work, *maps.halo[i], arguments.halo[i],
-                       *maps.extra[i], arguments.extra[i], barrier);
-      }
-    }
+    const HaloToken token(tile, work, place);
+    const u32 is_shown = token.read_mask(tensors.mask, arguments.mask);
+    auto& tiles = smem.stages[stage].halo;
+    halo_loader.begin_with_hidden<D, DV>(geometry.halo);
+    halo_loader.load_halo<D>(tiles[0], token, is_shown, halo[0], extra[0]);
+    halo_loader.load_halo<DV>(tiles[1], token, token.exists, halo[1], extra[1]);
+    halo_loader.flush();
+    if (HIDES_KEYS) smem.key_mask.shown[stage].set(is_shown);
+    smem.bias.set(stage, tile, work, arguments.rpb);
     if (!OWNS_KEYS && held_out >> stage & 1) {
-      for (auto& halo : smem.stages[stage].halo) halo.clear_spare_rows(geometry.halo, WARPGROUP);
+      for (auto& each : tiles) each.clear_spare_rows(geometry.halo, WARPGROUP);
       fence_proxy_async();
       held_out ^= 1 << stage;
     }
@@ -115,7 +106,7 @@ struct Producer {
                 ((bits[0] & bits[1] & bits[2] & bits[3]) != ALL_BITS ? HIDES_SOME : 0);
     if (OWNS_KEYS && threadIdx.x < TILE_N) {
       HaloStatistics& columns = smem.statistics[stage];
-      const SplitLse lse(statistics.lse, arguments.scale);
+      const SplitLse lse(statistics.lse, pending_scale(arguments));
       columns.unfolded_lse[threadIdx.x] = lse.unfolded;
       columns.exp_offset[threadIdx.x] = lse.exp_offset;
       columns.minus_delta[threadIdx.x] = exact_terms(-statistics.delta);
@@ -124,8 +115,8 @@ struct Producer {
     }
     flags = __reduce_or_sync(FULL_MASK, flags);
     if (lane_index() == 0) reinterpret_cast<char*>(smem.flags + stage)[warp_index()] = flags;
-    smem.halo_pipeline.producer_commit(halo_state);
-    halo_state.advance();
+    // A hidden key's dS is replaced by zero, but that still multiplies the key.
+    halo_loader.commit_with_hidden(tiles[0], token.exists && !is_shown);
   }
 
   // Of this thread's query in a halo tile. A column without one is masked, and takes a neighbour's.

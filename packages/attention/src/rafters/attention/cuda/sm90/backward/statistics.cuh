@@ -2,6 +2,11 @@
 #pragma once
 #include "arguments.cuh"
 
+// What is left to apply to a score. Adding a bias has scaled it already.
+__device__ inline float pending_scale(const Arguments& arguments) {
+  return BIASED ? 1 : arguments.scale;
+}
+
 // P = exp2((scale S - unfolded) log2(e) + exp_offset), where one of the two terms holds the lse.
 //
 // Folded into `exp_offset`, it leaves one FMA for each score. That rounds otherwise than the

@@ -2,8 +2,8 @@
 #pragma once
 #include <rafters/pipeline.cuh>
 
-#include "../masks.cuh"
-#include "../tiles.cuh"
+#include "../key_mask.cuh"
+#include "bias_gradient.cuh"
 #include "statistics.cuh"
 
 // What the dQ pass needs of an own query before its loop.
@@ -31,6 +31,10 @@ struct SharedStorage {
   // Where a row's gradients go, or -1 if it holds no token. By phase, as they outlast their tile.
   i64 offsets[2][GRADIENTS][TILE_M];
   Query queries[OWNS_KEYS ? 1 : TILE_M];
+  BiasGradient bias_gradient;
+  Bias bias;
+  MaskStorage key_mask;
+  bool own_is_shown[2][MASKED && OWNS_KEYS ? TILE_M : 1];  // by phase too
   u32 flags[STAGES];
   int steps;  // halo tiles of the work tile; 0 after the last one
   u32 next_tile;

@@ -1,22 +1,18 @@
 // The forward's parameters. launch.py fills them, and has the settings.
 #pragma once
-#include "../geometry.cuh"
+#include "../bias.cuh"
 
-// The inputs are read through their maps.
 struct Tensors {
-  char *q, *k, *v, *extra_k, *extra_v;
+  char *q, *k, *v, *extra_k, *extra_v, *mask, *rpb;
   T* out;
   float* lse;
-  u32* tile_counter;  // null, or a counter that starts at 0
+  const uint4* hidden_flags;  // from hidden_values.cu: four for each lane
+  u32* tile_counter;          // null, or a counter that starts at 0
 };
 
 struct Arguments {
-  Strides out, lse;
-  Offsets q, k, v, extra_k, extra_v;
+  Strides q, k, v, extra_k, extra_v, mask, out, lse;
+  BiasTable rpb;
   Geometry geometry;
   float scale;
-};
-
-struct Maps {
-  const TensorMap &q, &k, &v, &extra_k, &extra_v;
 };

@@ -5,13 +5,14 @@
 #include "softmax.cuh"
 #include "storage.cuh"
 
-// At head dim 64 a tile's softmax takes longer than its products.
-constexpr bool IS_BOUND_BY_SOFTMAX = D == 64;
+// Up to head dim 64, a tile's softmax takes longer than its products.
+constexpr bool IS_BOUND_BY_SOFTMAX = BOXES == 1;
 
 struct VotedMask : Mask {
   bool hides_none;  // of the warp's scores
 
-  __device__ explicit VotedMask(const RowMask (&rows)[TILE_M]) : Mask(rows) {
+  __device__ VotedMask(const SharedStorage& smem, u32 stage)
+      : Mask(smem.masks[stage], smem.key_mask.shown, stage) {
     u32 hidden = 0;
 #pragma unroll
     for (int i = 0; i < 2 * WORDS; ++i) {
@@ -28,18 +29,19 @@ struct Consumer {
   const Tensors& tensors;
   const Arguments& arguments;
   SharedStorage& smem;
-  // At head dim 128, waiting for the tensor cores has the same effect.
+  // At wider heads, waiting for the tensor cores has the same effect.
   const PingPong<IS_BOUND_BY_SOFTMAX> ping_pong = {};
   QPipeline::State q_state = {};
   KvPipeline::State kv_state = {};
   Fragments<D> q_fragments;  // if Q_IN_REGISTERS
   Accumulator<TILE_N> scores;
   Probabilities p;
-  Accumulator<D> out;
+  Sums<DV> out;
 
   __device__ void run() {
     for (;; q_state.advance()) {
       smem.q_pipeline.consumer_wait(q_state);
+      fence_copies();
       const int steps = warp_uniform(smem.steps[q_state.stage]);
       if (steps == 0) break;
       mainloop(steps, smem.outputs[q_state.phase][q_state.stage]);
@@ -54,13 +56,13 @@ struct Consumer {
     if (Q_IN_REGISTERS) load_q_fragments();
     u32 stage = wait_for_stage();
     issue_qk(stage);
-    finish_qk<0, Mask::BITS>(stage, VotedMask(smem.masks[stage]), steps == 1);
+    finish_qk<0, Mask::BITS>(stage, VotedMask(smem, stage), steps == 1);
     softmax.start(scores, p);
     stage = wait_for_stage();
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       // Issue S = Q K^T for this tile, and O += P V for the one before.
-      const VotedMask mask(smem.masks[stage]);
+      const VotedMask mask(smem, stage);
       ping_pong.wait();
       issue_qk(stage);
       const u32 v_stage = wait_for_stage();
@@ -86,6 +88,7 @@ struct Consumer {
   __device__ u32 wait_for_stage() {
     const u32 stage = kv_state.stage;
     smem.kv_pipeline.consumer_wait(kv_state);
+    fence_copies();
     kv_state.advance();
     return stage;
   }
@@ -99,7 +102,7 @@ struct Consumer {
     const u32 first_row = (ping_pong.warpgroup - 1) * 64;
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < D / 16; ++i) {
+    for (int i = 0; i < k_steps(D); ++i) {
       const auto keys = smem.stages[stage].channels(i);
       if constexpr (Q_IN_REGISTERS) {
         wgmma<T>(scores, q_fragments[i], keys, i > 0);
@@ -115,9 +118,10 @@ struct Consumer {
   __device__ void finish_qk(u32 stage, const VotedMask& mask, bool is_last) {
     wgmma_wait<PENDING>();
     scores.fence_operands();
+    if (BIASED) smem.bias.make_logits(scores, arguments.scale, stage, tensors.rpb, arguments.rpb);
     smem.kv_pipeline.consumer_release(stage);
     if (!Q_IN_REGISTERS && is_last) smem.q_pipeline.consumer_release(q_state.stage);
-    if constexpr (!FOLD_SCALE) {
+    if constexpr (!FOLD_SCALE && !BIASED) {
 #pragma unroll
       for (float& score : scores.values) score = __fmul_rn(score, arguments.scale);
     }
@@ -141,7 +145,7 @@ struct Consumer {
   }
 
   __device__ void write(OutputOffsets at, int r, float row_sum, float lse) {
-    store_row(tensors.out, at.out, out, r, row_sum == 0 ? 0 : rcp_approx(row_sum));
+    store_row<DV>(tensors.out, at.out, out, r, row_sum == 0 ? 0 : rcp_approx(row_sum));
     st_global_if((at.out >= 0) & (lane_index() % 4 == 0), tensors.lse + at.lse,
                  Pack<float, 1>::from({lse}));
   }

@@ -1,32 +1,39 @@
-// The producer warpgroup, which alone knows the geometry. One thread issues the TMA loads, and each
-// thread writes one query's mask and output offsets for the consumers.
+// The producer warpgroup, which alone knows the geometry. It loads the tiles, and each thread
+// writes one query's mask and output offsets for the consumers.
 #pragma once
 #include "../scheduler.cuh"
 #include "arguments.cuh"
 #include "storage.cuh"
 
 struct Producer {
+  const Tensors& tensors;
   const Arguments& arguments;
-  Maps maps;
-  u32* tile_counter;
+  Source q, k, v, extra_k, extra_v;
   SharedStorage& smem;
   const Geometry& geometry = arguments.geometry;
-  QPipeline::State q_state = {};
-  KvPipeline::State kv_state = {};
+  const u32 place = place_in_halo_tile(geometry);
+  Loader<QUERY_STAGES> q_loader{smem.q_pipeline};
+  HaloLoader<DV> kv_loader{smem.kv_pipeline, smem.key_mask, has_hidden_nan()};
 
   __device__ void run() {
     for (u32 index = blockIdx.x; index < geometry.work_tiles;
-         index = next_work_tile(index, tile_counter, smem.next_tile)) {
+         index = next_work_tile(index, tensors.tile_counter, smem.next_tile)) {
       const WorkTile work(index, geometry);
       if (work.exists()) load_work_tile(work);
     }
-    smem.q_pipeline.producer_wait(q_state);
-    if (issues_tma()) smem.steps[q_state.stage] = 0, smem.q_pipeline.producer_acquire(q_state, 0);
-    smem.q_pipeline.producer_commit(q_state);
+    kv_loader.flush();
+    q_loader.begin<>(0);
+    if (threadIdx.x == 0) smem.steps[q_loader.state.stage] = 0;
+    q_loader.commit();
+    finish_copies();
   }
 
  private:
-  __device__ bool issues_tma() const { return threadIdx.x == 0; }
+  __device__ bool has_hidden_nan() const {
+    if (!MASKED || !USES_TMA) return false;
+    const uint4 flags = tensors.hidden_flags[lane_index()];
+    return __any_sync(FULL_MASK, flags.x | flags.y | flags.z | flags.w);
+  }
 
   // Loads in the order of use: values come one tile behind keys.
   __device__ void load_work_tile(const WorkTile& work) {
@@ -35,48 +42,49 @@ struct Producer {
                                   row.offset(arguments.lse, work)};
     const Window window(row, work);
     HaloTile tile = work.first_tile();
-    load_keys(tile, work, window);
+    bool is_shown = load_keys(tile, work, window);
     load_queries(work, output);
 #pragma unroll 1
     for (int left = work.steps - 1; left >= 0; --left) {
       const HaloTile next = work.next_tile<true>(tile);
-      if (left > 0) load_keys(next, work, window);
-      begin_stage(tile, work, maps.v, arguments.v, maps.extra_v, arguments.extra_v);
-      end_stage();
-      tile = next;
+      const bool next_is_shown = left > 0 && load_keys(next, work, window);
+      load_values(tile, work, is_shown);
+      tile = next, is_shown = next_is_shown;
     }
   }
 
   __device__ void load_queries(const WorkTile& work, OutputOffsets output) {
-    smem.q_pipeline.producer_wait(q_state);
-    if (issues_tma()) {
-      Mbarrier* barrier = smem.q_pipeline.producer_acquire(q_state, geometry.own * D * sizeof(T));
-      load_own_tile(smem.queries[q_state.stage], work, maps.q, arguments.q, barrier);
-      smem.steps[q_state.stage] = work.steps;
-    }
-    smem.outputs[q_state.phase][q_state.stage][threadIdx.x] = output;
-    smem.q_pipeline.producer_commit(q_state);
-    q_state.advance();
+    const auto [stage, phase] = q_loader.state;
+    q_loader.begin<D>(geometry.own);
+    q_loader.load_own<D>(smem.queries[stage], work, q);
+    if (threadIdx.x == 0) smem.steps[stage] = work.steps;
+    smem.outputs[phase][stage][threadIdx.x] = output;
+    q_loader.commit();
   }
 
-  __device__ void load_keys(const HaloTile& tile, const WorkTile& work, const Window& window) {
-    begin_stage(tile, work, maps.k, arguments.k, maps.extra_k, arguments.extra_k);
-    smem.masks[kv_state.stage][threadIdx.x] = row_mask(window, tile, smem.suffix_masks, work);
-    end_stage();
+  // Tells whether this lane's `HaloToken` is shown.
+  __device__ bool load_keys(const HaloTile& tile, const WorkTile& work, const Window& window) {
+    const u32 stage = kv_loader.state.stage;
+    const HaloToken token(tile, work, place);
+    const u32 is_shown = token.read_mask(tensors.mask, arguments.mask);
+    kv_loader.begin<D>(geometry.halo);
+    kv_loader.load_halo<D>(smem.stages[stage], token, token.exists, k, extra_k);
+    smem.masks[stage][threadIdx.x] = row_mask(window, tile, smem.suffix_masks, work);
+    if (HIDES_KEYS) smem.key_mask.shown[stage].set(is_shown);
+    smem.bias.set(stage, tile, work, arguments.rpb);
+    kv_loader.commit();
+    kv_loader.flush();
+    return is_shown;
   }
 
-  __device__ void begin_stage(const HaloTile& tile, const WorkTile& work, const TensorMap& map,
-                              const Offsets& offsets, const TensorMap& extra_map,
-                              const Offsets& extra_offsets) {
-    smem.kv_pipeline.producer_wait(kv_state);
-    if (!issues_tma()) return;
-    Mbarrier* barrier = smem.kv_pipeline.producer_acquire(kv_state, geometry.halo * D * sizeof(T));
-    load_halo_tile(smem.stages[kv_state.stage], tile, work, map, offsets, extra_map, extra_offsets,
-                   barrier);
-  }
-
-  __device__ void end_stage() {
-    smem.kv_pipeline.producer_commit(kv_state);
-    kv_state.advance();
+  // Values are needed sooner after their stage is free than keys are. The warp that has just issued
+  // the keys is the last to get here, so another issues them.
+  __device__ void load_values(const HaloTile& tile, const WorkTile& work, bool is_shown) {
+    const HaloToken token(tile, work, place);
+    Tile<TILE_N>& target = smem.stages[kv_loader.state.stage];
+    kv_loader.begin_with_hidden<DV>(geometry.halo, 1);
+    kv_loader.load_halo<DV>(target, token, is_shown, v, extra_v);
+    // A hidden key's scores are replaced, but its value is multiplied.
+    kv_loader.commit_with_hidden(target, !is_shown && located_row() < geometry.halo);
   }
 };

@@ -29,8 +29,7 @@ struct Softmax {
 
   // For each later tile. `out` holds P V of all earlier ones, and `mask()` masks the scores.
   template <class F>
-  __device__ void update(Accumulator<TILE_N>& scores, Probabilities& p, Accumulator<D>& out,
-                         F mask) {
+  __device__ void update(Accumulator<TILE_N>& scores, Probabilities& p, Sums<DV>& out, F mask) {
     float sums[2];
     if (max_is_valid) {
       mask();
@@ -63,7 +62,7 @@ struct Softmax {
     }
   }
 
-  __device__ void update_max(Accumulator<TILE_N>& scores, Accumulator<D>* out) {
+  __device__ void update_max(Accumulator<TILE_N>& scores, Sums<DV>* out) {
     float rescale[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

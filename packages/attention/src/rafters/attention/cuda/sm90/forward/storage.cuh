@@ -2,8 +2,8 @@
 #pragma once
 #include <rafters/pipeline.cuh>
 
-#include "../masks.cuh"
-#include "../tiles.cuh"
+#include "../bias.cuh"
+#include "../key_mask.cuh"
 
 // Where a query's results go, in elements. `out` is negative for a row that holds no query.
 struct alignas(16) OutputOffsets {
@@ -21,6 +21,8 @@ struct SharedStorage {
   RowMask suffix_masks[SUFFIX_MASKS];              // see `masks.cuh`
   OutputOffsets outputs[2][QUERY_STAGES][TILE_M];  // by phase too, as they outlast their stage
   int steps[QUERY_STAGES];  // key tiles of the work tile; 0 after the last one
+  MaskStorage key_mask;
+  Bias bias;
   u32 next_tile;
   QPipeline q_pipeline;
   KvPipeline kv_pipeline;

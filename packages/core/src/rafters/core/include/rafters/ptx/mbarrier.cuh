@@ -16,6 +16,11 @@ struct Mbarrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  // The current phase also waits for this thread's earlier `cp.async`. That is no arrival.
+  __device__ void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
