@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -12,9 +12,9 @@ import torch
 from rafters.attention.window import Window
 from rafters.core.backend import BaseProblem
 from rafters.core.device import gpu_of
-from rafters.core.integers import clamp, next_power_of_two
+from rafters.core.integers import bucket, clamp, next_power_of_two
 from rafters.core.layout import TensorSpec, contiguous_strides
-from rafters.core.symbolic import lift
+from rafters.core.symbolic import lift, specialized
 
 _KEYS_PER_COPY = 400  # a window whose products take as long as its tensors' traffic
 
@@ -86,6 +86,27 @@ class Problem(BaseProblem):
     @property
     def extra_keys(self) -> int:
         return keys.shape[1] if (keys := self.operands["extra_k"]) else 0
+
+
+def rounded(problem: Problem) -> Problem:
+    """What a search or a cost model sees: the forward's inputs, dense, with sizes that stand for
+    many, and without symbols."""
+    bits = problem.bucket_bits
+    windows = specialized(tuple(window.bucketed(bits) for window in problem.windows))
+    tokens = bucket(problem.batches, bits), *(window.length for window in windows)
+    shapes = {name: (*tokens, *problem[name].shape[-2:]) for name in "qkv"}
+    if rpb := problem.operands["rpb"]:
+        shapes["rpb"] = rpb.shape
+    if problem.operands["mask"]:
+        shapes["mask"] = tokens
+    if problem.extra_keys:
+        count = bucket(problem.extra_keys, bits)
+        shapes |= {f"extra_{name}": (tokens[0], count, *shapes[name][-2:]) for name in "kv"}
+    operands = dict.fromkeys(FORWARD_INPUTS) | {
+        name: TensorSpec.contiguous(name, problem[name].dtype, specialized(shape))
+        for name, shape in shapes.items()
+    }
+    return replace(problem, windows=windows, operands=operands, outputs={})
 
 
 def _to_float32(value: float) -> float:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from rafters.attention.cuda.strip.variants import axes_of, on_three_axes
+from rafters.attention.cuda import packing
+from rafters.attention.cuda.strip.variants import axes_of, on_three_axes, token_bytes
 from rafters.attention.cuda.window import border_settings
 from rafters.attention.problem import Problem
 from rafters.core.arguments import Field, f32, i32, i64, u32
@@ -15,8 +16,21 @@ from rafters.core.compiler import Setting
 from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 
-_VIEWS = ("q", "k", "v", "out", "lse", "grad", "grad_lse", "saved", "dq", "dk", "dv")
-_POINTERS = (*_VIEWS[:3], "rpb", *_VIEWS[3:], "drpb", "drpb_parts")
+_VIEWS: tuple[str, ...] = (
+    "q",
+    "k",
+    "v",
+    "out",
+    "lse",
+    "grad",
+    "grad_lse",
+    "saved",
+    "dq",
+    "dk",
+    "dv",
+)
+_VIEWS += ("mask", "extra_k", "extra_v")
+_POINTERS = (*_VIEWS, "rpb", "drpb", "drpb_parts", "dextra_k_parts", "dextra_v_parts")
 
 
 def with_scratch(
@@ -30,23 +44,29 @@ def pointers(problem: Problem) -> dict[str, TensorSpec | None]:
     return {name: problem.tensors.get(name) for name in _POINTERS}
 
 
-def steps_in_units(name: str, x: TensorSpec) -> list[int]:
-    """As `Strides` counts: 16 bytes of packed rows, pairs of lse and delta, or elements."""
+def steps_in_units(problem: Problem, name: str, x: TensorSpec) -> list[int]:
+    """As `Strides` counts: vectors of packed rows, pairs of lse and delta, or elements."""
     if name == "saved":
         unit = min(x.shape[-1], 16)
+    elif "lse" in name or name == "mask":
+        unit = 1
     else:
-        unit = 16 // x.dtype.itemsize if "lse" not in name and x.is_packed else 1
+        names = ("extra_k", "extra_v") if "extra" in name else ()
+        is_packed = packing.is_packed(problem, x) and packing.are_packed(problem, *names)
+        unit = packing.access_bytes(problem) // x.dtype.itemsize if is_packed else 1
     return [step // unit for step in x.steps]
 
 
 def _strides(problem: Problem, name: str) -> dict[str, Any]:
     if (x := problem.tensors.get(name)) is None:
         return {"batch": 0, "head": 0, "group": (0, 0, 0), "position": (0, 0, 0), "channel": 0}
-    rank, (batch, *rest) = len(problem.windows), steps_in_units(name, x)
+    rank, (batch, *rest) = len(problem.windows), steps_in_units(problem, name, x)
     if name == "saved":
         head, groups, positions, channel = rest[0], rest[1 : rank + 1], rest[rank + 1 : -1], 0
+    elif "extra" in name:
+        groups, positions, (head, channel) = [0], rest[:1], rest[1:]
     else:
-        groups, (head, channel, *_) = rest[:rank], (*rest[rank:], 0)
+        groups, (head, channel, *_) = rest[:rank], (*rest[rank:], 0, 0)
         positions = [step * w.dilation for step, w in zip(groups, problem.windows, strict=True)]
     group, position = (on_three_axes(tuple(n % 2**32 for n in x), 0) for x in (groups, positions))
     outer = {"batch": batch % 2**32, "head": head % 2**32}
@@ -64,6 +84,7 @@ def operand_fields(
         + i32(length=tuple(w.length for w in axes), dilation=tuple(w.dilation for w in axes))
         + u32(bias_start=bias_start, drpb_start=drpb_start)
         + i32(heads=heads, gqa_group=problem.gqa_group, drpb_parts=parts.shape[0] if parts else 0)
+        + i32(extra_keys=problem.extra_keys)
         + f32(scale=problem.float32_scale)
         + i32(all_steps=all_steps)
     )
@@ -74,6 +95,9 @@ def operand_settings(problem: Problem, is_forward: bool) -> dict[str, Setting]:
     return {
         "T": problem["q"].dtype,
         "D": problem.dim,
+        "DV": problem.value_dim,
+        "PADDED_D": token_bytes(problem) // problem["q"].dtype.itemsize,
+        "ACCESS_BYTES": packing.access_bytes(problem),
         "RANK": len(problem.windows),
         "SIZE": tuple(window.size for window in axes),
         "STRIDE": tuple(window.stride for window in axes),
@@ -82,6 +106,11 @@ def operand_settings(problem: Problem, is_forward: bool) -> dict[str, Setting]:
         "BiasType": rpb.dtype if rpb else torch.float32,
         "FOLD_SCALE": rpb is None and _may_fold_scale(problem.scale, is_forward),
     }
+
+
+def packing_settings(problem: Problem) -> dict[str, Setting]:
+    groups = {name: [name] for name in ("q", "k", "v", "out")} | {"extra": ["extra_k", "extra_v"]}
+    return {f"{x.upper()}_PACKED": packing.are_packed(problem, *groups[x]) for x in groups}
 
 
 def _may_fold_scale(scale: float, is_forward: bool) -> bool:

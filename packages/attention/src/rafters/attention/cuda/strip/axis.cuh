@@ -31,8 +31,11 @@ struct Axis {
   // What one own token meets.
   __device__ Range window(int own) const {
     if constexpr (!EXISTS) return {0, 1};
-    return OWNS_KEYS ? queries_of(own, length, SIZE, STRIDE, A)
-                     : keys_of(own, length, int(SIZE), int(STRIDE), A);
+    return OWNS_KEYS ? queries_of(own, length, SIZE, STRIDE, A) : keys(own);
+  }
+
+  __device__ Range keys(int query) const {
+    return keys_of(query, length, int(SIZE), int(STRIDE), A);
   }
 
   // From a halo's position to that of its token.

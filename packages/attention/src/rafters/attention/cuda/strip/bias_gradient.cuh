@@ -75,7 +75,11 @@ struct BiasSums {
     for (int i = threadIdx.x; i < Bias::ENTRIES; i += blockDim.x) {
       float sum = 0;
       for (int warp = 0; warp < tables(); ++warp) sum += table(arguments, warp)[i];
-      part[i] = sum;
+      // A volume's axes may be in another order here than in the result.
+      const int* axes = arguments.drpb_axes;
+      part[RANK < 3 ? i
+                    : i / Bias::PLANE * axes[ROWS] + i / Bias::WIDTH % Bias::HEIGHT * axes[MIDDLE] +
+                          i % Bias::WIDTH * axes[COLUMNS]] = sum;
     }
   }
 };

@@ -1,29 +1,28 @@
 """Chooses a split by a model of its time, in cycles."""
 
-from dataclasses import replace
 from math import ceil, inf, prod
 
 from rafters.attention.cuda.strip import splits
 from rafters.attention.cuda.strip.layout import largest_box
 from rafters.attention.cuda.strip.splits import SCHEDULERS, Split
-from rafters.attention.cuda.strip.variants import KERNELS, N_TILE, TILE_TOKENS, Variant, token_bytes
-from rafters.attention.problem import Problem
+from rafters.attention.cuda.strip.variants import (
+    KERNELS,
+    N_TILE,
+    TILE_TOKENS,
+    Triple,
+    Variant,
+    token_bytes,
+)
+from rafters.attention.problem import Problem, rounded
 from rafters.core.backend import gpu
-from rafters.core.integers import bucket, ceil_div
-from rafters.core.layout import TensorSpec
-from rafters.core.symbolic import specialized
+from rafters.core.integers import ceil_div
 from rafters.core.tuning import tuning
 
 
 def best_split(problem: Problem, variant: Variant) -> Split:
     """The search runs on rounded sizes, and its winner is then fitted to the call's own."""
-    typical = _rounded(problem)
-    model, ranked = _Model(typical, variant), []
-    for shape in splits.block_shapes(typical, variant):
-        if split_by := splits.splitter(typical, variant, shape):
-            distinct = {split_by(*choice): choice for choice in splits.PREFETCH_AND_WAVES}
-            ranked += [(model.cycles(x), shape, choice) for x, choice in distinct.items()]
-    ranked.sort(key=lambda row: row[0])
+    model = _Model(rounded(problem), variant)
+    ranked = model.ranked()
     ranked.append((inf, (1, 1, 1), (0, 1)))  # it fits the true sizes, or they would be refused
     fitted = ((splits.splitter(problem, variant, shape), choice) for _, shape, choice in ranked)
     split = next(split_by(*choice) for split_by, choice in fitted if split_by)
@@ -39,18 +38,8 @@ def best_split(problem: Problem, variant: Variant) -> Split:
     return split
 
 
-def _rounded(problem: Problem) -> Problem:
-    """With all that the model reads, and no symbols."""
-    windows = specialized(tuple(window.bucketed(problem.bucket_bits) for window in problem.windows))
-    tokens = bucket(problem.batches, problem.bucket_bits), *(window.length for window in windows)
-    shapes = {name: (*tokens, *problem[name].shape[-2:]) for name in "qkv"}
-    if rpb := problem.operands["rpb"]:
-        shapes["rpb"] = rpb.shape
-    operands = {
-        name: TensorSpec.contiguous(name, problem[name].dtype, specialized(shape))
-        for name, shape in shapes.items()
-    }
-    return replace(problem, windows=windows, operands={"rpb": None, **operands})
+def least_cycles(problem: Problem, variant: Variant) -> float:
+    return min((cycles for cycles, *_ in _Model(rounded(problem), variant).ranked()), default=inf)
 
 
 def blocks_at_once(problem: Problem, split: Split) -> int:
@@ -76,6 +65,15 @@ class _Model:
             self.tile_cycles *= 1 + tuned.saving_share
         widest, usual = prod(largest_box(problem, variant)[1:]), prod(variant.inner_box[1:])
         self.border_excess = max(widest / usual - 1, 0)
+
+    def ranked(self) -> list[tuple[float, Triple, tuple[int, int]]]:
+        """Each split's cycles, block shape and choice of `PREFETCH_AND_WAVES`, fastest first."""
+        found = []
+        for shape in splits.block_shapes(self.problem, self.variant):
+            if split_by := splits.splitter(self.problem, self.variant, shape):
+                distinct = {split_by(*choice): choice for choice in splits.PREFETCH_AND_WAVES}
+                found += [(self.cycles(x), shape, choice) for x, choice in distinct.items()]
+        return sorted(found, key=lambda row: row[0])
 
     def tail(self, split: Split) -> float:
         """In blocks' times. The last to end are those at a border, unless all are."""
@@ -110,6 +108,6 @@ class _Model:
         from_device *= 1 + tuned.contention_share * resident * warps
 
         late = (not variant.alternates) * ((spare < rows) + (steps - 1) * (spare < ahead)) / steps
-        return float(
-            overlapped(computing, from_l2, from_device) + tuned.late_rows * late / resident
-        )
+        exposed = tuned.late_rows * late / resident
+        exposed += tuned.volume_l2_share * from_l2 * (len(self.problem.windows) == 3)
+        return float(overlapped(computing, from_l2, from_device) + exposed)

@@ -7,9 +7,10 @@
 // Device memory bounds it up to about that window, and then reads of shared memory: a warp reads
 // each key and value of its box for only 16 queries.
 #include "panel.cuh"
+#include "statistics.cuh"
 
 struct Softmax {
-  static constexpr bool IS_ONLINE = Box::PANELS > 1 || Box::N_TILES > STEP_TILES;
+  static constexpr bool IS_ONLINE = HAS_EXTRA || Box::PANELS > 1 || Box::N_TILES > STEP_TILES;
 
   const OwnTile& q;
   SplitD& split_d;
@@ -40,7 +41,7 @@ struct Softmax {
 
   // One step over N n-tiles: S = Q K^T, the softmax's update, and O += P V.
   template <int N>
-  __device__ void add(Panel& panel) {
+  __device__ void add(auto& panel) {
     float scores[N][4];
     mma_nt<FIRST>(scores, q, panel.iterator);
     split_d.add(scores);
@@ -63,7 +64,7 @@ struct Softmax {
     }
     exponentiate(scores, scale_log2);
     out.add<SECOND>(scores, panel.iterator);
-    panel.advance<N>();
+    panel.template advance<N>();
   }
 
   __device__ void add(const Box& box) {
@@ -74,17 +75,17 @@ struct Softmax {
       for (int n = 0; n < Box::N_TILES / STEP_TILES; ++n) add<STEP_TILES>(panel);
       if constexpr (Box::N_TILES % STEP_TILES > 0) add<Box::N_TILES % STEP_TILES>(panel);
     }
+    if constexpr (HAS_EXTRA) {
+#pragma unroll 1
+      for (ExtraPanel panel = ExtraKeys{strip, box.buffer.now}.panel(); panel.left > 0;)
+        add<2>(panel);
+    }
   }
 
   __device__ void write(const Tensors& tensors, const Iteration& iter) {
-    const float sums[2] = {warp_sum<4>(row_sum[0]), warp_sum<4>(row_sum[1])};
-    const auto inverse = [](float sum) { return sum == 0 ? 0 : rcp_approx(sum); };
-    const int r = quad_lane() % 2;
-    const float logit = __fmul_rn(r ? row_max[1] : row_max[0], folded_scale(strip.arguments));
-    st_global_if((strip.first_chunk() < 2) & strip.exists(iter, r),
-                 element<float>(tensors.lse, strip.own_offset(strip.arguments.lse, iter, r)),
-                 Pack<float, 1>::from({logit + __logf(r ? sums[1] : sums[0])}));
-    strip.write(out, {inverse(sums[0]), inverse(sums[1])}, tensors.out, strip.arguments.out, iter);
+    float factors[2];
+    finish_softmax(factors, row_max, row_sum, tensors, strip, iter);
+    strip.write<DV>(out, factors, tensors.out, strip.arguments.out, iter);
   }
 };
 
@@ -95,9 +96,9 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   pdl_wait();
   pdl_launch_dependents();
   HaloBuffer buffer(strip, tensors);
-  OwnTileLoader<Q_PACKED, 0> queries(buffer, tensors.q, arguments.q);
+  OwnTileLoader<D, Q_PACKED, 0> queries(buffer, tensors.q, arguments.q);
   Bias::stage(tensors, arguments, strip.head);
-  SplitD split_d(arguments);
+  SplitD split_d(arguments.split_d_start);
   for (;; buffer.advance()) {
     buffer.enter();
     const OwnTile q = queries.take().rearranged();

@@ -6,52 +6,27 @@
 //
 // Without SAVED_SCORES a warp reads each query and gradient of its box twice, once for each kind of
 // product, so shared memory bounds it at a smaller window than the other kernels.
+#include "key_products.cuh"
 #include "panel.cuh"
 #include "saved_scores.cuh"
 
-struct KeyGradient {
-  OwnTile k, v;
+struct KeyGradient : KeyProducts {
   u32 slots[2];  // of this lane's two keys, among a query's saved scores
-  Accumulator dk, dv;
 
-  // `use(n, i, saved)` gets what was saved of the query of each score.
-  template <int N>
-  __device__ static void each_score(const Panel& panel, const Strip& strip, auto use) {
-    u32 offset = panel.iterator.direct;
-    const int to_saved = panel.iterator.to_spare - strip.d_split * SPLIT_BYTES;
-#pragma unroll
-    for (int n = 0; n < N; ++n, offset = panel.iterator.after(offset, 1)) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        use(n, i, shared_memory + (offset + to_saved) + i % 2 * 4 * RECORD_BYTES);
-      }
-    }
-  }
-
-  // S^T = K Q^T and dP^T = V dO^T; then dS = P (dP - delta), dV += P^T dO and dK += dS^T Q.
   template <int N>
   __device__ void add(Panel& panel, SplitD& split_d, const Strip& strip) {
     float scores[N][4], dscores[N][4];
     if constexpr (SAVED_SCORES) {
-      each_score<N>(panel, strip, [&](int n, int i, const char* saved) {
+      each_score<N>(panel.iterator, strip.d_split, [&](int n, int i, const char* saved) {
         Slot slot = {};
         if (panel.visible[i] >> n & 1) slot = *reinterpret_cast<const Slot*>(saved + slots[i / 2]);
         scores[n][i] = slot[0], dscores[n][i] = slot[1];
       });
     } else {
-      mma_nt<FIRST>(scores, k, panel.iterator);
-      mma_nt<SECOND>(dscores, v, panel.iterator);
-      split_d.add(scores, dscores);
-      panel.make_logits(scores, strip.arguments);
-      each_score<N>(panel, strip, [&](int n, int i, const char* saved) {
-        const auto [lse, delta] = *reinterpret_cast<const float2*>(saved);
-        scores[n][i] = probability(scores[n][i], lse, strip.arguments);
-        dscores[n][i] = scores[n][i] * (dscores[n][i] - delta);
-      });
+      find_weights(scores, dscores, panel.iterator, split_d, strip.d_split, strip.arguments,
+                   [&] { panel.make_logits(scores, strip.arguments); });
     }
-    dv.add<SECOND>(scores, panel.iterator);
-    // A branch that is always taken. In one basic block, ptxas serializes float32's two products.
-    if (!IS_FLOAT || blockIdx.z == 0) dk.add<FIRST>(dscores, panel.iterator);
+    KeyProducts::add(scores, dscores, panel.iterator);
     panel.advance<N>();
   }
 
@@ -85,11 +60,11 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   pdl_wait();
   pdl_launch_dependents();
   HaloBuffer buffer(strip, tensors);
-  LoaderUnlessSaved<K_PACKED, 0> keys(buffer, tensors.k, arguments.k);
-  LoaderUnlessSaved<V_PACKED, 1> values(buffer, tensors.v, arguments.v);
+  LoaderUnlessSaved<D, K_PACKED, 0> keys(buffer, tensors.k, arguments.k);
+  LoaderUnlessSaved<DV, V_PACKED, 1> values(buffer, tensors.v, arguments.v);
   if constexpr (!GQA && !SAVED_SCORES) Bias::stage(tensors, arguments, strip.head);
   if (BIASED && arguments.drpb_parts) add_bias_parts(tensors, arguments);
-  SplitD split_d(arguments);
+  SplitD split_d(arguments.split_d_start);
   KeyGradient gradient;
   for (;; buffer.advance()) {
     if constexpr (GQA && BIASED && !SAVED_SCORES) {
@@ -100,13 +75,21 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     gradient.k = keys.take().rearranged(), gradient.v = values.take().rearranged();
     keys.prefetch(), values.prefetch();
     if (strip.is_busy(buffer.now)) {
-      if (!GQA || buffer.now.gqa_index == 0) gradient.dk = gradient.dv = Accumulator();
+      if (!GQA || buffer.now.round == 0) gradient.dk = gradient.dv = Accumulator();
+      // A hidden key meets its queries like any other. That touches only its own gradients.
+      char is_shown[2];
+#pragma unroll
+      for (int r = 0; r < 2 * MASKED; ++r)
+        is_shown[r] = tensors.mask[strip.own_offset(arguments.mask, buffer.now, r)];
       gradient.add(Box(buffer), split_d);
       keys.refill(), values.refill();
-      if (!GQA || buffer.next.gqa_index == 0) {
+      if (!GQA || buffer.next.round == 0) {
+#pragma unroll
+        for (int r = 0; r < 2 * MASKED; ++r)
+          gradient.dk.zero_unless(r, is_shown[r]), gradient.dv.zero_unless(r, is_shown[r]);
         const float scale = arguments.scale;
-        strip.write(gradient.dk, {scale, scale}, tensors.dk, arguments.dk, buffer.now);
-        strip.write(gradient.dv, {1, 1}, tensors.dv, arguments.dv, buffer.now);
+        strip.write<D>(gradient.dk, {scale, scale}, tensors.dk, arguments.dk, buffer.now);
+        strip.write<DV>(gradient.dv, {1, 1}, tensors.dv, arguments.dv, buffer.now);
       }
     } else {
       keys.refill(), values.refill();

@@ -1,4 +1,5 @@
-"""A block's shared memory: the halo buffer, own tiles, split-D exchange buffers and bias tables."""
+"""A block's shared memory: the halo buffer, own tiles, split-D exchange buffers, additional keys
+and bias tables."""
 
 from math import prod
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from rafters.attention.cuda.strip.variants import (
     Triple,
     Variant,
     axes_of,
+    has_wide_values,
     is_short_panel,
     largest_box_of_queries,
     longest_halo,
@@ -34,13 +36,14 @@ class Layout(NamedTuple):
 
     own: int
     split_d: int
+    extra: int
     bias: int
     drpb: int
     end: int
 
 
 def record_bytes(problem: Problem, variant: Variant) -> int:
-    return 2 * token_bytes(problem) + variant.spare_bytes
+    return (1 if has_wide_values(problem) else 2) * token_bytes(problem) + variant.spare_bytes
 
 
 def largest_box(problem: Problem, variant: Variant) -> Triple:
@@ -76,9 +79,12 @@ def layout_of(problem: Problem, variant: Variant, tiles: Triple, staged: Triple)
     count, (table, margin) = prod(tiles), _bias_bytes(problem, variant)
     own = prod(staged) * record_bytes(problem, variant)
     split_d = own + count * variant.own_slots * TILE_TOKENS * token_bytes(problem)
-    bias = split_d + count * variant.d_splits * variant.exchanged_tiles * WARP * 16 + margin
+    extra = split_d + count * variant.d_splits * variant.exchanged_tiles * WARP * 16
+    extra_records = 0 if variant.owns_keys else 2 * round_up(problem.extra_keys, 2 * N_TILE)
+    bias = extra + extra_records * record_bytes(problem, variant) + margin
     drpb = bias + table + margin
-    return Layout(own, split_d, bias, drpb, drpb + count * table * variant.sums_bias_gradient)
+    end = drpb + count * table * variant.sums_bias_gradient
+    return Layout(own, split_d, extra, bias, drpb, end)
 
 
 def fits(problem: Problem, variant: Variant) -> bool:
@@ -100,6 +106,8 @@ def can_save_scores(problem: Problem) -> bool:
     Queries on the two sides of a wrapped axis's seam would keep a key in different slots."""
     if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE or problem.wraps:
         return False
+    if problem.operands["mask"] or problem.extra_keys:
+        return False
     queries, q = variant_of(problem, "query_gradient", saves_scores=True), problem["q"]
     if not is_short_panel(problem, queries.box) or queries.saved_bytes >= token_bytes(problem):
         return False
@@ -107,5 +115,6 @@ def can_save_scores(problem: Problem) -> bool:
     if saved_bytes >= prod(q.shape) * q.dtype.itemsize or not fits(problem, queries):
         return False
     if q.dtype == torch.float32:  # apply_scores.cu holds sums for each row of a window
-        return q.is_packed and problem.windows[0].size * problem.dim <= _MOST_KEY_SUMS
+        is_plain = problem.dim == problem.value_dim and problem.dim in (64, 128) and q.is_packed
+        return is_plain and problem.windows[0].size * problem.dim <= _MOST_KEY_SUMS
     return fits(problem, variant_of(problem, "key_gradient", saves_scores=True))

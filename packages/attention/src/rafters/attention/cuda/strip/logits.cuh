@@ -3,11 +3,16 @@
 #pragma once
 #include "bias.cuh"
 
-// Scales and biases a score, but leaves out the `folded_scale`. `bias()` reads its entry.
+// Scales a score, but leaves out the `folded_scale`.
+__device__ inline float unbiased_logit(float score, const Operands& arguments) {
+  return FOLD_SCALE ? score : __fmul_rn(score, arguments.scale);
+}
+
+// The same with the bias, whose entry `bias()` reads.
 template <class ReadBias>
 __device__ float logit_of(float score, const Operands& arguments, ReadBias bias) {
   if constexpr (BIASED) return fmaf(score, arguments.scale, bias());
-  return FOLD_SCALE ? score : __fmul_rn(score, arguments.scale);
+  return unbiased_logit(score, arguments);
 }
 
 // With FOLD_SCALE the scale is positive, and is applied in the exponent's FMA.

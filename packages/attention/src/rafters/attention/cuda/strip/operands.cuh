@@ -18,11 +18,12 @@ constexpr bool HAS_AXIS = RANK > (A == COLUMNS ? 0
 // `saved` is what the query pass leaves for the key pass: each query's lse and delta, or with
 // SAVED_SCORES its P and dS.
 struct Tensors {
-  char *q, *k, *v, *rpb, *out, *lse;
-  char *grad, *grad_lse, *saved, *dq, *dk, *dv, *drpb, *drpb_parts;
+  char *q, *k, *v, *out, *lse;
+  char *grad, *grad_lse, *saved, *dq, *dk, *dv;
+  char *mask, *extra_k, *extra_v, *rpb, *drpb, *drpb_parts, *dextra_k_parts, *dextra_v_parts;
 };
 
-// In units of 16 bytes if the tensor's rows are packed, and else in elements. Along an axis, a
+// In units of ACCESS_BYTES if the tensor's rows are packed, and else in elements. Along an axis, a
 // token has a dilation group, and a position in that group.
 struct Strides {
   u32 batch, head, group[3], position[3], channel;
@@ -38,12 +39,13 @@ __device__ inline bool is_uniformly(bool condition) { return __any_sync(FULL_MAS
 
 struct Operands {
   i64 rpb_head, rpb_axes[3];  // strides in bytes
-  Strides q, k, v, out, lse, grad, grad_lse, saved, dq, dk, dv;
+  Strides q, k, v, out, lse, grad, grad_lse, saved, dq, dk, dv, mask, extra_k, extra_v;
   int length[3], dilation[3];
   u32 bias_start, drpb_start;  // in shared memory
   int heads;                   // of the tokens that this kernel owns
   int gqa_group;               // query heads per key head
   int drpb_parts;              // of each head
+  int extra_keys;
   float scale;
   int all_steps;  // of a strip, through one image after another
 };

@@ -5,7 +5,7 @@
 #pragma once
 #include "halo_buffer.cuh"
 
-template <bool PACKED, int SLOT>
+template <int DIM, bool PACKED, int SLOT>
 struct OwnTileLoader {
   __device__ OwnTileLoader(const HaloBuffer& buffer, const char* tensor, const Strides& strides)
       : buffer(buffer), tensor(tensor), strides(strides) {
@@ -44,6 +44,7 @@ struct OwnTileLoader {
   }
 
  private:
+  using Source = Channels<DIM, PACKED>;
   static constexpr bool IS_STAGED = PACKED && OWN_SLOTS > 0;
 
   const HaloBuffer& buffer;
@@ -56,17 +57,16 @@ struct OwnTileLoader {
            (warp_index() * OWN_SLOTS + SLOT) * 16 * SPLIT_BYTES + lane_index() * 16;
   }
 
-  // Of own token `r`: the 16-byte chunk `first`, or the i-th that this lane has from there.
-  __device__ const T* chunk(const Iteration& iter, int r, u32 first, int i) const {
-    return element<T, 16>(tensor, buffer.strip.own_offset(strides, iter, r, first)) +
-           4 * i * Chunk::SIZE;
+  __device__ u32 offset(const Iteration& iter, int r, u32 chunk) const {
+    return buffer.strip.own_offset(strides, iter, r, Source::offset_of(chunk));
   }
 
   __device__ void stage(const Iteration& iter, bool predicate) {
+    const int first = buffer.strip.first_chunk();
 #pragma unroll
     for (int i = 0; i < 2 * CHUNKS; ++i) {
-      cp_async_if<16>(predicate, shared_address(shared_memory) + slot() + i * WARP * 16,
-                      chunk(iter, i / CHUNKS, buffer.strip.first_chunk(), i % CHUNKS), true);
+      Source::copy(predicate, slot() + i * WARP * 16, tensor, strides,
+                   offset(iter, i / CHUNKS, first), first, i % CHUNKS * QUAD_BYTES, true);
     }
     cp_async_commit();
   }
@@ -78,9 +78,7 @@ struct OwnTileLoader {
 #pragma unroll
       for (int i = 0; i < CHUNKS; ++i) {
         next_tile.chunks[r][i] =
-            PACKED ? ld_global<Chunk::SIZE>(chunk(iter, r, first, i))
-                   : gather_chunk(tensor, strides, buffer.strip.own_offset(strides, iter, r),
-                                  first + 4 * i);
+            Source::read(tensor, strides, offset(iter, r, first), first, i * QUAD_BYTES);
       }
     }
   }
@@ -89,8 +87,8 @@ struct OwnTileLoader {
   __device__ void prefetch_to_l2(const Iteration& iter) const {
     static_assert(CHUNKS <= 4);
     const int first = (buffer.strip.d_split * CHUNKS + quad_lane() % CHUNKS) * 4;
-    prefetch_l2(chunk(iter, 0, first, 0));
-    prefetch_l2(chunk(iter, 1, first, 0));
+    prefetch_l2(Source::address(tensor, offset(iter, 0, first), 0));
+    prefetch_l2(Source::address(tensor, offset(iter, 1, first), 0));
   }
 };
 
@@ -102,5 +100,5 @@ struct NoLoader {
   __device__ void refill() {}
 };
 
-template <bool PACKED, int SLOT>
-using LoaderUnlessSaved = conditional_t<SAVED_SCORES, NoLoader, OwnTileLoader<PACKED, SLOT>>;
+template <int DIM, bool PACKED, int SLOT>
+using LoaderUnlessSaved = conditional_t<SAVED_SCORES, NoLoader, OwnTileLoader<DIM, PACKED, SLOT>>;

@@ -77,10 +77,22 @@ struct Box {
   __device__ int n_tiles() const { return IS_SEQUENCE ? columns.size() / 8 : rows.size(); }
   __device__ int panels() const { return IS_SEQUENCE ? 1 : middle.size() * across(); }
 
+  // A panel's position along the middle axis, and its first column.
+  __device__ int2 corner(u32 index) const {
+    return {middle.first + (HAS_AXIS<MIDDLE> ? int(index / across()) : 0),
+            columns.first + int(HAS_AXIS<MIDDLE> ? index % across() : index) * 8};
+  }
+
   __device__ Panel panel(u32 index) const {
+    Panel panel = unmasked_panel(index);
+    if constexpr (MASKED && !OWNS_KEYS) hide_keys(panel);
+    return panel;
+  }
+
+  // Without `key_mask`, so it reads nothing from the halo buffer.
+  __device__ Panel unmasked_panel(u32 index) const {
     const Strip& strip = buffer.strip;
-    const int y = middle.first + (strip.middle.EXISTS ? index / across() : 0);
-    const int x = columns.first + (strip.middle.EXISTS ? index % across() : index) * 8;
+    const auto [y, x] = corner(index);
     const u32 first = buffer.offset(rows.first, y, x) + strip.d_split * SPLIT_BYTES;
     Panel panel = {SmemIterator(first, strip.arguments.row_bytes, strip.arguments.buffer_bytes)};
     panel.entry = Bias::ENTRIES / 2 + (rows.first - strip.own_row(buffer.now, 0)) * Bias::PLANE +
@@ -99,6 +111,28 @@ struct Box {
   }
 
  private:
+  // Each quad reads the flags of other n-tiles. Up to 16 of them, both columns' share a word.
+  __device__ void hide_keys(Panel& panel) const {
+    constexpr int WORDS = N_TILES <= 16 ? 1 : 2, SHIFT = WORDS == 1 ? 16 : 0;
+    const SmemIterator& iterator = panel.iterator;
+    const int to_flag = iterator.to_spare - buffer.strip.d_split * SPLIT_BYTES;
+    u32 shown[WORDS] = {};
+#pragma unroll
+    for (int first = 0; first < N_TILES; first += 8) {
+      const int n = min(first + quad_index(), N_TILES - 1);
+      const char* flags = shared_memory + (iterator.after(iterator.direct, n) + to_flag);
+#pragma unroll
+      for (int c = 0; c < 2; ++c)
+        shown[c % WORDS] |= u32(flags[c * 4 * RECORD_BYTES]) << (n + c * SHIFT);
+    }
+#pragma unroll
+    for (int i = 0; i < 3 * WORDS; ++i) {
+      shown[i % WORDS] |= __shfl_xor_sync(FULL_MASK, shown[i % WORDS], 4 << i / WORDS);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) panel.visible[i] &= shown[i % WORDS] >> i % 2 * SHIFT;
+  }
+
   __device__ u32 across() const { return u32(OWNS_KEYS ? columns.size() : Axis<COLUMNS>::BOX) / 8; }
 
   __device__ static u32 all_if(bool condition) { return -u32(condition); }

@@ -6,10 +6,9 @@
 // chunks of 16 adjacent bytes, and own tokens need no exchange between lanes.
 #pragma once
 #include "../window.cuh"
+#include "channels.cuh"
 #include "tf32.cuh"
 
-using Chunk = Pack<T, 16 / sizeof(T)>;
-constexpr int TOKEN_BYTES = D * sizeof(T);
 constexpr int QUAD_BYTES = 4 * Chunk::BYTES;
 constexpr int SPLIT_BYTES = TOKEN_BYTES / D_SPLITS;  // of one token, in one warp
 constexpr int CHUNKS = SPLIT_BYTES / QUAD_BYTES;     // of one token, in one lane
@@ -20,8 +19,19 @@ constexpr int CHUNKS = SPLIT_BYTES / QUAD_BYTES;     // of one token, in one lan
 // `cp.async` fetches a sector twice if its target straddles a multiple of 32 bytes. So every other
 // record has its spare bytes first, and swaps each sector's two chunks to keep the banks apart. A
 // row has an even number of records, so all of a column's are alike.
-constexpr int FIRST = 0, SECOND = TOKEN_BYTES;
-constexpr int RECORD_BYTES = 2 * TOKEN_BYTES + SPARE_BYTES;
+constexpr int FIRST = 0, SECOND = 1;
+constexpr int RECORD_BYTES = (IS_WIDE ? 1 : 2) * TOKEN_BYTES + SPARE_BYTES;
+
+// Of a TENSOR in a record. With wide values, the record holds either.
+template <int TENSOR>
+constexpr int START = IS_WIDE ? 0 : TENSOR * TOKEN_BYTES;
+
+// Of a warp's channels of a staged TENSOR, so many may be other than padding.
+template <int TENSOR>
+constexpr int USED_CHANNELS = D_SPLITS > 1      ? PADDED_D / D_SPLITS
+                              : TENSOR == FIRST ? D
+                              : IS_WIDE         ? PADDED_D
+                                                : DV;
 
 // Of a 16-byte chunk of the FIRST tensor. Those of later sectors are whole sectors further on.
 __device__ inline u32 chunk_offset(u32 record, u32 chunk) {
@@ -30,7 +40,7 @@ __device__ inline u32 chunk_offset(u32 record, u32 chunk) {
 }
 
 __device__ inline u32 spare_offset(u32 record) {
-  return record + (record & 16 ? 0 : 2 * TOKEN_BYTES);
+  return record + (record & 16 ? 0 : RECORD_BYTES - SPARE_BYTES);
 }
 
 __device__ inline int quad_index() { return lane_index() / 4; }
@@ -44,14 +54,8 @@ __device__ inline u32 bits_of(Range span) {
   return __funnelshift_lc(0, ~0u, span.first) & ~__funnelshift_lc(0, ~0u, span.end);
 }
 
-// The 16 bytes number `chunk` of the token at `offset`, in a tensor whose rows are not packed.
-__device__ inline Chunk gather_chunk(const char* tensor, const Strides& strides, u32 offset,
-                                     u32 chunk) {
-  offset += chunk * Chunk::SIZE * strides.channel;
-  return ld_global_strided<Chunk::SIZE>(element<T>(tensor, offset), strides.channel);
-}
-
-// Wraps an offset around a circular buffer. It must be below twice the buffer's size.
+// Wraps an offset around a circular buffer. It must be below twice the buffer's size. A size
+// of 0 wraps nothing.
 __device__ inline u32 wrapped(u32 offset, u32 buffer_bytes) {
   return min(offset, offset - buffer_bytes);
 }
@@ -109,18 +113,18 @@ __device__ inline Chunk staged_chunk(u32 offset, int constant) {
 }
 
 // `other(n, i)` is this lane's chunk i of n-tile n.
-template <Tf32 MODE = Tf32::ROUNDED, int N, class Other>
+template <int TENSOR, Tf32 MODE = Tf32::ROUNDED, int N, class Other>
 __device__ void mma_nt_with(float (&scores)[N][4], const OwnTile& own, u32 zero, Other other) {
-  constexpr float START = IS_FLOAT && MODE != Tf32::UNPROMOTED ? -0.f : 0;  // -0 + x is x
+  constexpr float ZERO = IS_FLOAT && MODE != Tf32::UNPROMOTED ? -0.f : 0;  // -0 + x is x
   constexpr bool IS_LONG = IS_FLOAT && N > (D_SPLITS > 1 ? 2 : 8);
   float corrections[N][4] = {};
 #pragma unroll
-  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = START;
+  for (int i = 0; i < 4 * N; ++i) scores[i / 4][i % 4] = ZERO;
 #pragma unroll
-  for (int i = 0; i < CHUNKS; ++i) {
+  for (int i = 0; i * 4 * Chunk::SIZE < USED_CHANNELS<TENSOR>; ++i) {
     // A branch that is never taken. In one basic block, ptxas puts off the promotions until it has
     // no registers left to overlap the products.
-    if (IS_LONG && i > 0 && blockIdx.z > i + 8 * (MODE != Tf32::ROUNDED)) continue;
+    if (IS_LONG && i > 0 && blockIdx.z > i) continue;
     const u32 *x = own.chunks[0][i].words, *y = own.chunks[1][i].words;
     const Operand a[2] = {{x[0], y[0], x[1], y[1], zero}, {x[2], y[2], x[3], y[3], zero}};
 #pragma unroll
@@ -138,16 +142,16 @@ __device__ void mma_nt(float (&scores)[N][4], const OwnTile& own, const SmemIter
   u32 offsets[N] = {iterator.direct};
 #pragma unroll
   for (int n = 1; n < N; ++n) offsets[n] = iterator.after(offsets[n - 1], 1);
-  mma_nt_with<MODE>(scores, own, iterator.direct >> 31, [&](int n, int i) {
-    return staged_chunk(offsets[n], TENSOR + i * QUAD_BYTES);
+  mma_nt_with<TENSOR, MODE>(scores, own, iterator.direct >> 31, [&](int n, int i) {
+    return staged_chunk(offsets[n], START<TENSOR> + i * QUAD_BYTES);
   });
 }
 
-// The dot product of each token of `a` with the same token of `b`, rounded as in `mma_nt`.
+// The dot product of each token's DV channels in `a` and in `b`, rounded as in `mma_nt`.
 // `add_splits` completes sums that cover only a part of the head dim.
 __device__ void row_dots(float (&results)[2], const OwnTile& a, const OwnTile& b, auto add_splits) {
   float scores[2][4];
-  mma_nt_with(scores, a, 0, [&](int r, int i) { return b.chunks[r][i]; });
+  mma_nt_with<SECOND>(scores, a, 0, [&](int r, int i) { return b.chunks[r][i]; });
   add_splits(scores);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -161,7 +165,7 @@ __device__ inline u32 pair(const float* two) { return Pack<T, 2>::from({two[0], 
 
 // Accumulates P x staged, for each own token: O += P V, for one.
 struct Accumulator {
-  static constexpr int CHANNEL_TILES = D / D_SPLITS / 8;
+  static constexpr int CHANNEL_TILES = PADDED_D / D_SPLITS / 8;
 
   float values[CHANNEL_TILES][4] = {};
 
@@ -174,7 +178,7 @@ struct Accumulator {
       if constexpr (IS_FLOAT) {
         add_floats<TENSOR, MODE>(corrections, p[n], p[n + 1], offset, iterator.after(offset, 1));
       } else {
-        add_16bit(p[n], p[n + 1], offset + TENSOR);
+        add_16bit<TENSOR>(p[n], p[n + 1], offset + START<TENSOR>);
       }
     }
     add_corrections<MODE>(values, corrections);
@@ -185,19 +189,45 @@ struct Accumulator {
     for (auto& four : values) four[2 * r] *= factor, four[2 * r + 1] *= factor;
   }
 
-  // All lanes call this. `first` is where this lane's first chunk of own token `r` goes.
-  __device__ void write(T* first, int r, bool exists) const {
+  // Even where they are NaN.
+  __device__ void zero_unless(int r, bool is_kept) {
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-      st_global_if(exists, first + 4 * i * Chunk::SIZE, gathered(r, i));
+    for (auto& four : values) {
+      four[2 * r] = is_kept ? four[2 * r] : 0, four[2 * r + 1] = is_kept ? four[2 * r + 1] : 0;
+    }
+  }
+
+  // Of own token `r`. All lanes call this, with an offset and a first chunk as in `Channels`.
+  template <int DIM>
+  __device__ void write(bool exists, char* tensor, u32 offset, u32 chunk, int r) const {
+#pragma unroll
+    for (int i = 0; i < CHUNKS && i * 4 * Chunk::SIZE < DIM; ++i) {
+      Channels<DIM>::write(exists, tensor, offset, chunk, i * QUAD_BYTES, gathered(r, i));
+    }
+  }
+
+  // The same without rounding, to a row of DIM floats.
+  template <int DIM>
+  __device__ void write_floats(bool exists, float* row, int d_split, int r) const {
+    if constexpr (IS_FLOAT) {
+      const u32 chunk = d_split * 4 * CHUNKS + quad_lane();
+      write<DIM>(exists, reinterpret_cast<char*>(row), Channels<DIM>::offset_of(chunk), chunk, r);
+    } else {
+#pragma unroll
+      for (int i = 0; 8 * i < DIM; ++i) {
+        const int channel = 8 * i + 2 * quad_lane();
+        st_global_if(exists & (channel < DIM), row + channel,
+                     Pack<float, 2>::from({values[i][2 * r], values[i][2 * r + 1]}));
+      }
     }
   }
 
  private:
+  template <int TENSOR>
   __device__ void add_16bit(const float (&x)[4], const float (&y)[4], u32 offset) {
     const u32 a[4] = {pair(x), pair(x + 2), pair(y), pair(y + 2)};
 #pragma unroll
-    for (int i = 0; i < CHANNEL_TILES; i += 2) {
+    for (int i = 0; 8 * i < USED_CHANNELS<TENSOR>; i += 2) {
       u32 b[4];
       ldmatrix_trans(b, shared_address(shared_memory) + offset + i * 16);
       mma_sync<T>(values[i], a, b[0], b[1]);
@@ -212,11 +242,12 @@ struct Accumulator {
     const Operand a[2] = {{bits(x[0]), bits(x[2]), bits(x[1]), bits(x[3])},
                           {bits(y[0]), bits(y[2]), bits(y[1]), bits(y[3])}};
 #pragma unroll
-    for (int i = 0; i < CHANNEL_TILES; i += 4) {
+    for (int i = 0; 8 * i < USED_CHANNELS<TENSOR>; i += 4) {
       Chunk b[4];
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        b[k] = staged_chunk(k < 2 ? first : second, TENSOR + k % 2 * 4 * RECORD_BYTES + i * 32);
+        b[k] =
+            staged_chunk(k < 2 ? first : second, START<TENSOR> + k % 2 * 4 * RECORD_BYTES + i * 32);
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

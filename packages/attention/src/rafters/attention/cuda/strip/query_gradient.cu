@@ -6,6 +6,7 @@
 // With SAVED_SCORES it leaves P and dS for the key pass, and else each query's lse and delta.
 #include "bias_gradient.cuh"
 #include "saved_scores.cuh"
+#include "statistics.cuh"
 
 // Two panels each keep their own sums of the bias gradient. More than two share one set.
 constexpr int SETS = BIAS_GRADIENT && Box::PANELS == 2 ? 2 : 1;
@@ -21,25 +22,6 @@ constexpr bool DP_FIRST = ALTERNATES || (WHOLE_BOX && TOKEN_BYTES > 128 && Box::
 // Whether the stores of dQ follow the loads of late rows, and so hide their latency. The others
 // seldom have late rows, and would spill.
 constexpr bool STORES_LAST = TOKEN_BYTES > 64 && !ALTERNATES && (D_SPLITS > 1 || !WHOLE_BOX);
-
-// Of one of this lane's two queries: odd lanes have the second.
-struct LseInputs {
-  float lse, grad_lse = 0;
-
-  __device__ void read(const Tensors& tensors, const Strip& strip, const Iteration& iter) {
-    const auto scalar = [&](char* tensor, const Strides& strides) {
-      return ld_global<1>(
-          element<float>(tensor, strip.own_offset(strides, iter, quad_lane() % 2)))[0];
-    };
-    lse = scalar(tensors.lse, strip.arguments.lse);
-    if (LSE_GRADIENT) grad_lse = scalar(tensors.grad_lse, strip.arguments.grad_lse);
-  }
-
-  // A query without keys gets an lse that makes every probability 0.
-  __device__ LseInputs guarded() const {
-    return lse != -infinity() ? *this : LseInputs{infinity(), 0};
-  }
-};
 
 // Of a box that is one panel. They pass through shared memory, so that whole sectors are written.
 template <int N>
@@ -90,22 +72,13 @@ struct QueryGradient {
   float lse[2], delta[2];
   Accumulator dq;
 
-  // Of the query that this lane has the `LseInputs` of.
-  __device__ void save_statistics(float own_lse, float own_delta, const HaloBuffer& buffer) const {
-    const int r = quad_lane() % 2;
-    const u32 offset = strip.own_offset(strip.arguments.saved, buffer.now, r);
-    st_global_if((strip.first_chunk() < 2) & strip.exists(buffer.now, r),
-                 element<float, 8>(buffer.tensors.saved, offset),
-                 Pack<float, 2>::from({own_lse, own_delta}));
-  }
-
   // delta = dO . O - dlse.
   __device__ void find_delta(const OwnTile& out, const LseInputs& inputs,
                              const HaloBuffer& buffer) {
     row_dots(delta, grad, out, [&](float (&sums)[2][4]) { split_d.add(sums); });
     const float own_lse = inputs.lse;
     const float own_delta = (quad_lane() % 2 ? delta[1] : delta[0]) - inputs.grad_lse;
-    save_statistics(own_lse, own_delta, buffer);
+    save_statistics(own_lse, own_delta, buffer.tensors, strip, buffer.now);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       lse[i] = __shfl_sync(FULL_MASK, own_lse, i, 4);
@@ -114,8 +87,8 @@ struct QueryGradient {
   }
 
   // S = Q K^T and dP = dO V^T; then dS = P (dP - delta), and dQ += dS K.
-  template <int N>
-  __device__ void add(Panel& panel, int first_n_tile, BiasSums& bias) {
+  template <int N, class AnyPanel>
+  __device__ void add(AnyPanel& panel, int first_n_tile, BiasSums& bias) {
     float scores[N][4], dscores[N][4];
     mma_nt<FIRST>(scores, q, panel.iterator);
     mma_nt<SECOND>(dscores, grad, panel.iterator);
@@ -128,10 +101,11 @@ struct QueryGradient {
         dscores[n][i] -= delta[i / 2];
         dscores[n][i] *= probability(scores[n][i], lse[i / 2], strip.arguments);
       }
-      if constexpr (BIAS_GRADIENT) bias.add(first_n_tile + n, dscores[n]);
+      if constexpr (BIAS_GRADIENT && is_same<AnyPanel, Panel>)
+        bias.add(first_n_tile + n, dscores[n]);
     }
     dq.add<FIRST>(dscores, panel.iterator);
-    panel.advance<N>();
+    panel.template advance<N>();
   }
 
   __device__ void add(Panel panel, BiasSums& bias) {
@@ -148,8 +122,7 @@ struct QueryGradient {
     if constexpr (REST > 0) add<REST>(panel, Box::N_TILES - REST, bias);
   }
 
-  // The same for a WHOLE_BOX whose dP is known, with delta = P . dP - dlse. P's sum is 1 but for
-  // the rounding of the lse, which would spoil the cancellation in dP - delta.
+  // The same for a WHOLE_BOX whose dP is known, with delta from that.
   template <int N>
   __device__ void add_all(float (&dscores)[N][4], const Box& box, const LseInputs& inputs,
                           BiasSums& bias, auto refill) {
@@ -168,8 +141,7 @@ struct QueryGradient {
         p = probability(p, lse[r], strip.arguments);
         dot = fmaf(p, dscores[i / 2][2 * r + i % 2], dot), sum += p;
       }
-      delta[r] = warp_sum<4>(dot) * rcp_approx(fmaxf(warp_sum<4>(sum), 1e-30f));
-      if constexpr (LSE_GRADIENT) delta[r] -= __shfl_sync(FULL_MASK, inputs.grad_lse, r, 4);
+      delta[r] = inputs.delta(r, dot, sum);
     }
 #pragma unroll
     for (int n = 0; n < N; ++n) {
@@ -180,7 +152,8 @@ struct QueryGradient {
     if constexpr (SAVED_SCORES) {
       save_scores(scores, dscores, box, panel, split_d);
     } else {
-      save_statistics(inputs.lse, quad_lane() % 2 ? delta[1] : delta[0], box.buffer);
+      save_statistics(inputs.lse, quad_lane() % 2 ? delta[1] : delta[0], box.buffer.tensors, strip,
+                      box.buffer.now);
     }
     refill();
     // A branch that is always taken, or ptxas would put the refill behind the bias gradient's sums.
@@ -196,21 +169,22 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
   pdl_wait();
   pdl_launch_dependents();
   HaloBuffer buffer(strip, tensors);
-  OwnTileLoader<true, 0> grads(buffer, tensors.grad, arguments.grad);
-  conditional_t<WHOLE_BOX, NoLoader, OwnTileLoader<OUT_PACKED, 2>> outs(buffer, tensors.out,
-                                                                        arguments.out);
-  OwnTileLoader<Q_PACKED, 1> queries(buffer, tensors.q, arguments.q);
+  OwnTileLoader<DV, true, 0> grads(buffer, tensors.grad, arguments.grad);
+  conditional_t<WHOLE_BOX, NoLoader, OwnTileLoader<DV, OUT_PACKED, 2>> outs(buffer, tensors.out,
+                                                                            arguments.out);
+  OwnTileLoader<D, Q_PACKED, 1> queries(buffer, tensors.q, arguments.q);
   const auto refill = [&] { grads.refill(), outs.refill(), queries.refill(); };
   LseInputs lse_inputs;
   lse_inputs.read(tensors, strip, buffer.now);
   Bias::stage(tensors, arguments, strip.head);
   BiasSums bias[SETS];
   if constexpr (BIAS_GRADIENT) BiasSums::clear_tables(arguments);
-  SplitD split_d(arguments);
+  SplitD split_d(arguments.split_d_start);
   for (;; buffer.advance()) {
     if (BIAS_GRADIENT && SETS == Box::PANELS && strip.is_busy(buffer.now)) {
 #pragma unroll
-      for (int i = 0; i < SETS; ++i) bias[i].move_to(Box(buffer).panel(i).entry, arguments);
+      for (int i = 0; i < SETS; ++i)
+        bias[i].move_to(Box(buffer).unmasked_panel(i).entry, arguments);
     }
     buffer.enter();
     const OwnTile q = queries.take().rearranged(), grad = grads.take().rearranged();
@@ -221,12 +195,12 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     if (buffer.has_next()) lse_inputs.read(tensors, strip, buffer.next);
     float dscores[Box::N_TILES][4];
     const auto find_dscores = [&] {
-      mma_nt<SECOND, DP_MODE>(dscores, grad, Box(buffer).panel(0).iterator);
+      mma_nt<SECOND, DP_MODE>(dscores, grad, Box(buffer).unmasked_panel(0).iterator);
       split_d.add_in_turns(dscores);
     };
     const auto write = [&] {
       const float scale = arguments.scale;
-      strip.write(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
+      strip.write<D>(gradient.dq, {scale, scale}, tensors.dq, arguments.dq, buffer.now);
     };
     if (DP_FIRST && strip.is_busy(buffer.now)) find_dscores();
     buffer.switch_to_keys();
@@ -238,6 +212,11 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
       } else {
 #pragma unroll SETS
         for (int i = 0; i < Box::PANELS; ++i) gradient.add(box.panel(i), bias[i % SETS]);
+        if constexpr (HAS_EXTRA) {
+#pragma unroll 1
+          for (ExtraPanel panel = ExtraKeys{strip, buffer.now}.panel(); panel.left > 0;)
+            gradient.add<2>(panel, 0, bias[0]);
+        }
         refill();
       }
       if constexpr (!STORES_LAST) write();

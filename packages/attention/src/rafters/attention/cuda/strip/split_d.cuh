@@ -1,15 +1,15 @@
 // With D_SPLITS = 2, two adjacent warps have the same tile and half of the head dim each, as one
 // warp would lack the registers. They add up their partial scores through shared memory.
 #pragma once
-#include "arguments.cuh"
+#include "operands.cuh"
 
 struct SplitD {
   static constexpr int BYTES = EXCHANGED_TILES * WARP * 16;
 
   u32 outbox, inbox, barrier;
 
-  __device__ explicit SplitD(const Arguments& arguments) {
-    const u32 first = arguments.split_d_start + lane_index() * 16;
+  __device__ explicit SplitD(u32 start) {
+    const u32 first = start + lane_index() * 16;
     outbox = first + warp_index() * BYTES, inbox = first + (warp_index() ^ 1) * BYTES;
     barrier = 1 + warp_index() / 2;
   }

@@ -9,8 +9,8 @@
 
 struct Iteration {
   int image, step;
-  int gqa_index;  // which query head of the GQA group is staged
-  Range rows;     // staged
+  int round;   // of the step: for a query head of the GQA group, or a piece of wide values
+  Range rows;  // staged
 };
 
 struct Strip {
@@ -45,10 +45,17 @@ struct Strip {
   }
 
   __device__ int iterations() const {
-    return (steps_before(part + 1) - steps_before(part)) * gqa_iterations();
+    return (steps_before(part + 1) - steps_before(part)) * rounds();
   }
 
-  __device__ int gqa_iterations() const { return LOOPS_OVER_GQA ? arguments.gqa_group : 1; }
+  __device__ int rounds() const {
+    return IS_WIDE ? PIECES + 1 : LOOPS_OVER_GQA ? arguments.gqa_group : 1;
+  }
+
+  // Which piece of wide values, or of their gradient, is staged; -1 for keys or queries.
+  __device__ static int piece(const Iteration& iter) {
+    return WRITES_PIECES ? iter.round - 1 : iter.round < PIECES ? iter.round : -1;
+  }
 
   __device__ Iteration first_iteration() const {
     u32 image = steps_before(part);
@@ -57,14 +64,14 @@ struct Strip {
   }
 
   __device__ Iteration after(Iteration iter) const {
-    if (LOOPS_OVER_GQA && ++iter.gqa_index < gqa_iterations()) return iter;
+    if ((LOOPS_OVER_GQA || IS_WIDE) && ++iter.round < rounds()) return iter;
     if (++iter.step == arguments.blocks[ROWS]) iter.step = 0, ++iter.image;
     return {iter.image, iter.step, 0, rows.staged(iter.step)};
   }
 
   __device__ int staged_head(const Iteration& iter) const {
     if constexpr (!GQA) return head;
-    return OWNS_KEYS ? head * arguments.gqa_group + iter.gqa_index : head / arguments.gqa_group;
+    return OWNS_KEYS ? head * arguments.gqa_group + iter.round : head / arguments.gqa_group;
   }
 
   // Whether any of the warp's tile lies on the grid.
@@ -93,7 +100,9 @@ struct Strip {
   }
 
   // Of a token's 16-byte chunks, this lane has every fourth from this one.
-  __device__ int first_chunk() const { return d_split * 4 * CHUNKS + quad_lane(); }
+  __device__ int first_chunk(int piece = 0) const {
+    return (piece + d_split) * 4 * CHUNKS + quad_lane();
+  }
 
   // The offset of the dilation group's first token in the first image.
   __device__ u32 origin(const Strides& strides, int of_head) const {
@@ -111,13 +120,14 @@ struct Strip {
            min(own_row(iter, r), rows.length - 1) * strides.position[ROWS];
   }
 
+  template <int DIM>
   __device__ void write(Accumulator& sums, const float (&factors)[2], char* tensor,
-                        const Strides& strides, const Iteration& iter) const {
+                        const Strides& strides, const Iteration& iter, int piece = 0) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       sums.multiply(r, factors[r]);
-      sums.write(element<T, 16>(tensor, own_offset(strides, iter, r, first_chunk())), r,
-                 exists(iter, r));
+      const u32 offset = own_offset(strides, iter, r, Channels<DIM>::offset_of(first_chunk(piece)));
+      sums.write<DIM>(exists(iter, r), tensor, offset, first_chunk(piece), r);
     }
   }
 

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 import torch
 
+from rafters.attention.cuda.packing import WIDEST_HEAD
 from rafters.attention.problem import Problem
 from rafters.attention.window import Window
 from rafters.core.integers import ceil_div, round_up
@@ -19,8 +20,9 @@ Triple = tuple[int, ...]
 
 N_TILE = 8
 TILE_TOKENS = 16
+ENDLESS = 2**20  # a length at which the borders hardly count
 _NO_AXIS = Window(1, 1, 1, 1, False)
-_TILES: dict[int, list[Triple]] = {
+TILES: dict[int, list[Triple]] = {
     1: [(1, 1, 16)],
     2: [(4, 1, 4), (8, 1, 2), (2, 1, 8)],
     3: [(4, 2, 2), (2, 2, 4), (2, 4, 2), (4, 1, 4), (8, 1, 2), (2, 1, 8), (4, 4, 1)],
@@ -89,8 +91,17 @@ def axes_of(problem: Problem) -> tuple[Window, ...]:
     return on_three_axes(problem.windows, _NO_AXIS)
 
 
+def has_wide_values(problem: Problem) -> bool:
+    return problem.value_dim > WIDEST_HEAD
+
+
 def token_bytes(problem: Problem) -> int:
-    return problem.dim * problem["q"].dtype.itemsize
+    """Of the wider of a key and a value, padded to 32 channels in each warp that shares it. Or of
+    a piece of wide values."""
+    if has_wide_values(problem):
+        return _LARGEST_SPLIT_BYTES
+    itemsize, dim = problem["q"].dtype.itemsize, max(int(problem.dim), int(problem.value_dim))
+    return round_up(dim, 64 if dim * itemsize > _LARGEST_SPLIT_BYTES else 32) * itemsize
 
 
 def panel_n_tiles(problem: Problem, box: Triple) -> int:
@@ -125,14 +136,14 @@ def box_grain(rank: int) -> Triple:
     return (1, 1, 2 * N_TILE) if rank == 1 else (2, 1, N_TILE)
 
 
-def _longest_box(windows: tuple[Window, ...], tile: Triple, of_keys: bool) -> Triple:
+def longest_box(windows: tuple[Window, ...], tile: Triple, of_keys: bool) -> Triple:
     sizes = map(longest_halo, on_three_axes(windows, _NO_AXIS), tile, [of_keys] * 3)
     return tuple(map(round_up, sizes, box_grain(len(windows))))
 
 
 def _box_on_any_grid(problem: Problem, tile: Triple, of_keys: bool = False) -> Triple:
-    endless = tuple(window._replace(length=2**20, dilation=1) for window in problem.windows)
-    return _longest_box(endless, tile, of_keys)
+    endless = tuple(window._replace(length=ENDLESS, dilation=1) for window in problem.windows)
+    return longest_box(endless, tile, of_keys)
 
 
 def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
@@ -142,7 +153,7 @@ def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
     for axis, (window, grain) in enumerate(
         zip(axes_of(problem), box_grain(len(problem.windows)), strict=True)
     ):
-        length = round_up(window.group_length(), N_TILE)
+        length = lift(max, round_up(window.group_length(), 4), N_TILE)
         if window != _NO_AXIS and length <= (N_TILE if is_steady else 2 * N_TILE):
             windows = window, window._replace(length=length, dilation=1)
             halo = lift(max, *(longest_halo(w, tile[axis], False) for w in windows))
@@ -151,30 +162,19 @@ def _box_of_keys(problem: Problem, tile: Triple, is_steady: bool) -> Triple:
 
 
 def largest_box_of_queries(problem: Problem, tile: Triple) -> Triple:
-    return _longest_box(problem.windows, tile, of_keys=True)
+    return longest_box(problem.windows, tile, of_keys=True)
 
 
 def _tile(problem: Problem, minds_borders: bool) -> Triple:
     def scores(tile: Triple) -> int:
         return sum(prod(_box_on_any_grid(problem, tile, x)) for x in (False, minds_borders))
 
-    rank = len(problem.windows)
-    usual = min(_TILES[rank], key=scores)
-    if rank == 3 and token_bytes(problem) <= 64 and problem.windows[0].group_length() <= N_TILE:
-        return _tile_of_few_levels(problem, usual)
-    return usual
+    return min(TILES[len(problem.windows)], key=scores)
 
 
-def _tile_of_few_levels(problem: Problem, usual: Triple) -> Triple:
-    """Such a volume has shorter boxes, and partial tiles. Only tiles that fit wherever the usual
-    one does are candidates."""
-    keys = {tile: prod(_box_of_keys(problem, tile, False)) for tile in _TILES[3]}
-    queries = {tile: prod(largest_box_of_queries(problem, tile)) for tile in _TILES[3]}
-    fitting = (x for x in _TILES[3] if keys[x] <= keys[usual] and queries[x] <= queries[usual])
-    return min(fitting, key=lambda tile: problem.windows[0].tiles(tile[0]) * tile[0] * keys[tile])
-
-
-def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> Variant:
+def variant_of(
+    problem: Problem, kernel: Kernel, saves_scores: bool = False, tile: Triple = ()
+) -> Variant:
     """Thresholds timed on an H100. They avoid spills, whose loads queue behind `cp.async`."""
     size, is_float = token_bytes(problem), problem["q"].dtype == torch.float32
     is_forward, owns_keys = kernel == "forward", kernel == "key_gradient"
@@ -183,7 +183,8 @@ def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> 
     sums_bias_gradient = kernel == "query_gradient" and bool(may_want_drpb)
 
     # With wide tokens an SM holds few warps, and the long boxes at a border make them all wait.
-    tile = _tile(problem, minds_borders=owns_keys and size > 64 and not is_float)
+    minds_borders = size > 64 and (not is_float or has_wide_values(problem))
+    tile = tile or _tile(problem, owns_keys and minds_borders)
     box = _box_of_keys(problem, tile, sums_bias_gradient)
     window_keys = prod(specialized(tuple(window.size for window in problem.windows)))
     is_small = prod(box) <= (12 if is_forward else 20) * N_TILE
@@ -205,6 +206,6 @@ def variant_of(problem: Problem, kernel: Kernel, saves_scores: bool = False) -> 
         bias_run=2 if is_forward and size > 64 else step_tiles + 1,
         sums_bias_gradient=sums_bias_gradient,
         score_bytes=saves_scores * 2 * problem["q"].dtype.itemsize * window_keys,
-        holds_whole_box=kernel == "query_gradient" and may_hold_box,
+        holds_whole_box=kernel == "query_gradient" and may_hold_box and not problem.extra_keys,
         alternates=saves_scores and is_float and (size == 256 or sums_bias_gradient or box[0] > 8),
     )

@@ -38,7 +38,7 @@ def _factor(shape: Shape, factors: Sequence[float]) -> float:
     """By how much the shape's kind slows the arithmetic."""
     kind = (
         shape.token_bytes == 128,
-        shape.token_bytes == 256,
+        shape.token_bytes > 128,
         shape.biased,
         shape.rank == 1,
         shape.rank == 3,

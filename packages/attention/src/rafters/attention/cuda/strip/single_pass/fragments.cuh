@@ -50,10 +50,11 @@ struct Fragments {
     return own;
   }
 
-  // own x tile^T.
+  // own x tile^T, for a tile of Q (FIRST) or of dO (SECOND).
+  template <int TENSOR>
   __device__ void multiply(float (&scores)[2][4], const OwnTile& own, u32 tile) const {
-    mma_nt_with(scores, own, 0,
-                [&](int n, int i) { return staged_chunk(direct + tile, step(n, i)); });
+    mma_nt_with<TENSOR>(scores, own, 0,
+                        [&](int n, int i) { return staged_chunk(direct + tile, step(n, i)); });
   }
 
   __device__ Transposed read_transposed(u32 tile) const {

@@ -55,9 +55,10 @@ struct KeyGradient {
 
   __device__ void write(const Step& step, u32 free_stage) const {
     const Arguments& arguments = tile.arguments;
-    stages.write(Rounded::of(dk, arguments.scale), free_stage, step, step.dk, stages.tensors.dk,
-                 arguments.dk);
-    stages.write(Rounded::of(dv, 1), free_stage, step, step.dv, stages.tensors.dv, arguments.dv);
+    stages.write<D>(Rounded::of(dk, arguments.scale), free_stage, step, step.dk, stages.tensors.dk,
+                    arguments.dk);
+    stages.write<DV>(Rounded::of(dv, 1), free_stage, step, step.dv, stages.tensors.dv,
+                     arguments.dv);
   }
 
  private:
@@ -109,8 +110,8 @@ struct KeyGradient {
     const Arguments& arguments = tile.arguments;
     const Fragments& fragments = stages.fragments;
     float scores[2][4], dscores[2][4];
-    fragments.multiply(scores, k, queries);
-    fragments.multiply(dscores, v, queries + TENSOR_BYTES);
+    fragments.multiply<FIRST>(scores, k, queries);
+    fragments.multiply<SECOND>(dscores, v, queries + TENSOR_BYTES);
     const auto& statistics =
         *reinterpret_cast<const Statistics*>(shared_memory + queries + SCALARS);
     const float4 lse = (HUGE_LSE ? statistics.lse : statistics.log2_lse)[quad_lane()];
@@ -159,7 +160,7 @@ struct QueryGradient {
   }
 
   __device__ void write(const Rounded& dq, const Step& step, u32 free_stage) const {
-    stages.write(dq, free_stage, step, step.dq, stages.tensors.dq, stages.arguments.dq);
+    stages.write<D>(dq, free_stage, step, step.dq, stages.tensors.dq, stages.arguments.dq);
   }
 
  private:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from rafters.attention.cuda import packing
 from rafters.attention.cuda.strip import arguments
 from rafters.attention.cuda.strip.single_pass import cost
 from rafters.attention.cuda.strip.single_pass.tiling import TILES, Choice, Shape, tiling_of
@@ -38,9 +39,9 @@ def serves(problem: Problem) -> bool:
     return (
         gpu(problem).has(Feature.STMATRIX)
         and problem["q"].dtype != torch.float32
-        and not problem.wraps
+        and not (problem.wraps or problem.operands["mask"] or problem.extra_keys)
         and problem.heads == problem.key_heads
-        and all(problem[name].is_packed for name in ("q", "k", "v", "out"))
+        and packing.are_packed(problem, "q", "k", "v", "out")
     )
 
 

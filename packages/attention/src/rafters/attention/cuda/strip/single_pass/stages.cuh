@@ -47,12 +47,12 @@ struct Stages {
   // Tokens off the grid are zeros.
   __device__ void prefetch(const Step& next_keys, const Step& next_queries) {
     const u32 stage = queries(ROW_BAND);
-    copy(stage, next_queries, next_queries.q, tensors.q, arguments.q);
-    copy(stage + TENSOR_BYTES, next_queries, next_queries.grad, tensors.grad, arguments.grad);
-    copy(arguments.own_start + TENSOR_BYTES, next_queries, next_queries.out, tensors.out,
-         arguments.out);
-    copy(keys(1), next_keys, next_keys.k, tensors.k, arguments.k);
-    copy(values(1), next_keys, next_keys.v, tensors.v, arguments.v);
+    copy<D>(stage, next_queries, next_queries.q, tensors.q, arguments.q);
+    copy<DV>(stage + TENSOR_BYTES, next_queries, next_queries.grad, tensors.grad, arguments.grad);
+    copy<DV>(arguments.own_start + TENSOR_BYTES, next_queries, next_queries.out, tensors.out,
+             arguments.out);
+    copy<D>(keys(1), next_keys, next_keys.k, tensors.k, arguments.k);
+    copy<DV>(values(1), next_keys, next_keys.v, tensors.v, arguments.v);
     const int r = quad_lane() % 2;
     const auto scalar = [&](u32 target, u32 first, const char* tensor, const Strides& strides) {
       cp_async_if<4>(true, shared_address(shared_memory) + target,
@@ -90,6 +90,7 @@ struct Stages {
 
   // A gradient passes through this warp's tile of a `stage` that is no longer needed, so that each
   // lane stores 16 adjacent bytes.
+  template <int DIM>
   __device__ void write(const Rounded& sums, u32 stage, const Step& step, u32 first, char* target,
                         const Strides& strides) const {
     fragments.write(sums, stage + tile.offset);
@@ -97,10 +98,12 @@ struct Stages {
     const OwnTile own = read(stage);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      T* token = element<T, 16>(target, tile.token_offset(first, strides, r, quad_lane()));
+      const u32 offset =
+          tile.token_offset(first, strides, r, Channels<DIM>::offset_of(quad_lane()));
 #pragma unroll
       for (int i = 0; i < CHUNKS; ++i) {
-        st_global_if(tile.exists(step, r), token + 4 * i * Chunk::SIZE, own.chunks[r][i]);
+        Channels<DIM>::write(tile.exists(step, r), target, offset, quad_lane(), i * QUAD_BYTES,
+                             own.chunks[r][i]);
       }
     }
     __syncwarp();
@@ -112,18 +115,18 @@ struct Stages {
     return arguments.own_start + tile.offset + SCALARS + lane_index() * 8;
   }
 
+  template <int DIM>
   __device__ void copy(u32 stage, const Step& step, u32 first, const char* tensor,
                        const Strides& strides) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const char* source =
-          element<char, 16>(tensor, tile.token_offset(first, strides, r, quad_lane()));
+      const u32 offset =
+          tile.token_offset(first, strides, r, Channels<DIM>::offset_of(quad_lane()));
 #pragma unroll
       for (int i = 0; i < CHUNKS; ++i) {
-        cp_async_if<16>(true,
-                        shared_address(shared_memory) + fragments.direct + stage + tile.offset +
-                            Fragments::step(r, i),
-                        source + i * QUAD_BYTES, tile.exists(step, r));
+        Channels<DIM>::copy(true, fragments.direct + stage + tile.offset + Fragments::step(r, i),
+                            tensor, strides, offset, quad_lane(), i * QUAD_BYTES,
+                            tile.exists(step, r));
       }
     }
   }

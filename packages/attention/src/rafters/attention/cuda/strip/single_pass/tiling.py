@@ -86,7 +86,7 @@ class Shape(NamedTuple):
     @property
     def registers(self) -> int:
         """Those that avoid spills."""
-        return {64: 128, 128: 168, 256: 255}[self.token_bytes]
+        return {64: 128, 128: 168}.get(self.token_bytes, 255)
 
     @property
     def lane_axis(self) -> int:

@@ -64,13 +64,13 @@ __device__ inline void prefetch_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-// Loads element by element, at any alignment and any stride.
+// Loads element by element, at any alignment and any stride. Those past `count` are zeros.
 template <int N, class T>
-__device__ Pack<T, N> ld_global_strided(const T* source, i64 stride) {
+__device__ Pack<T, N> ld_global_strided(const T* source, i64 stride, int count = N) {
   Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const u32 bits = ld_global<1>(source + i * stride).words[0];
+    const u32 bits = i < count ? ld_global<1>(source + i * stride).words[0] : 0;
     if constexpr (sizeof(T) == 4) {
       pack.words[i] = bits;
     } else {
