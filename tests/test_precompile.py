@@ -51,7 +51,7 @@ def test_a_copy_of_the_cache_serves_anyone(empty_cache, tmp_path, monkeypatch):
 
 
 def test_it_reports_what_would_go_to_triton(empty_cache):
-    x = meta(1, 99, 2, 48)
+    x = meta(1, 99, 2, 46)
     with pytest.warns(UserWarning, match=r"(?s)na1d .*triton\.halo.*head dim"), precompile("H100"):
         na1d(x, x, x, 7)
     assert not cache_dir().exists()

@@ -100,7 +100,7 @@ RAGGED = {  # each makes a call from a random number
     "a sequence": lambda n: with_backward(na1d(*tokens(2, n(512, 4096), 4, 32), 7)),
     "a long window": lambda n: with_backward(na1d(*tokens(2, n(1024, 8192), 8, 128), 255)),
     "an image": lambda n: na2d(*tokens(2, n(33, 96), n(33, 96), 4, 32), 7),
-    "an image in Triton": lambda n: with_backward(na2d(*tokens(2, n(9, 99), n(9, 99), 4, 48), 7)),
+    "an image in Triton": lambda n: with_backward(na2d(*tokens(2, n(9, 99), n(9, 99), 4, 46), 7)),
 }
 
 

@@ -216,10 +216,52 @@ def random_options(rng, size, dilation, causal_share):
     }
 
 
+def random_dims(rng, dtype, usual):
+    """A D and a Dv that the CUDA kernels serve."""
+    step = 8 // dtype.itemsize
+    dims = [*usual, *usual, 12, 24, 36, 48, 72, 96, step * rng.randint(1, 128 // step)]
+    dim = rng.choice(dims)
+    return dim, rng.choice([dim, dim, rng.choice(dims)])
+
+
+def hide_keys(arguments, share_shown):
+    """Adds a `key_mask`, and fills what it hides with NaN."""
+    shown = arguments["key_mask"] = (
+        torch.rand(arguments["key"].shape[:-2], device=DEVICE) < share_shown
+    )
+    for name in ("key", "value"):
+        arguments[name].masked_fill_(~shown[..., None, None], math.nan)
+
+
+def random_bias(rng, heads, size, dtype):
+    table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
+    return rng.choice([table, table.mT.contiguous().mT])
+
+
+def random_wide_call(seed):
+    """Any mix of the options that `cuda.strip` serves with a Dv over 128."""
+    rng, rank, dtype = random.Random(seed), (2, 1, 2, 3)[seed % 4], DTYPES[seed % 3]
+    step, (longest, widest) = 8 // dtype.itemsize, {1: (500, 50), 2: (40, 6), 3: (9, 2)}[rank]
+    dim = rng.choice([32, 64, step * rng.randint(1, 32)])
+    value_dim = rng.choice([192, 384, step * rng.randint(1 + 128 // step, 700 // step)])
+    grid = [rng.randint(longest // 3, longest) for _ in range(rank)]
+    size, dilation = ([rng.randint(1, most) for _ in grid] for most in (widest, 3))
+    batch, heads = rng.randint(1, 3), rng.randint(1, 3)
+
+    def tokens(channels):
+        layout = rng.choice(["contiguous", "heads first", "packed"])
+        return laid_out(normal(batch, *grid, heads, channels, dtype=dtype), layout)
+
+    arguments = {"query": tokens(dim), "key": tokens(dim), "value": tokens(value_dim)}
+    arguments |= random_options(rng, size, dilation, causal_share=0.2)
+    return Call(arguments, [tokens(value_dim), normal(batch, *grid, heads)][: rng.randint(1, 2)])
+
+
 def random_large_call(seed):
     """Any mix of the options that `cuda.wgmma` serves."""
     rng, rank = random.Random(seed), 1 + seed % 3
-    dtype, dim = rng.choice([torch.bfloat16, torch.float16]), rng.choice([64, 128])
+    dtype = rng.choice([torch.bfloat16, torch.float16])
+    dim, value_dim = random_dims(rng, dtype, [64, 128, 64, 128])
     longest = {1: 2500, 2: 56, 3: 17}[rank]
     grid = [rng.randint(1 if rng.random() < 0.15 else longest // 2, longest) for _ in range(rank)]
     dilation = [rng.choice([1, 1, rng.randint(1, min(n, 3))]) for n in grid]
@@ -228,19 +270,24 @@ def random_large_call(seed):
 
     def tokens(*shape):
         layout = rng.choice(["contiguous", "heads first", "packed"])
-        return laid_out(normal(batch, *shape, dim, dtype=dtype), layout)
+        return laid_out(normal(batch, *shape, dtype=dtype), layout)
 
     arguments = {
-        "query": tokens(*grid, key_heads * gqa_group),
-        "key": tokens(*grid, key_heads),
-        "value": tokens(*grid, key_heads),
+        "query": tokens(*grid, key_heads * gqa_group, dim),
+        "key": tokens(*grid, key_heads, dim),
+        "value": tokens(*grid, key_heads, value_dim),
         **random_options(rng, size, dilation, causal_share=0.25),
     }
     if rng.random() < 0.35:
         count = rng.choice([1, rng.randint(0, 400)])
-        arguments["additional_keys"] = tokens(count, key_heads)
-        arguments["additional_values"] = tokens(count, key_heads)
-    grads = [tokens(*grid, key_heads * gqa_group), normal(batch, *grid, key_heads * gqa_group)]
+        arguments["additional_keys"] = tokens(count, key_heads, dim)
+        arguments["additional_values"] = tokens(count, key_heads, value_dim)
+    heads = key_heads * gqa_group
+    if rng.random() < 0.3:
+        arguments["rpb"] = random_bias(rng, heads, size, dtype)
+    if rng.random() < 0.35:
+        hide_keys(arguments, rng.choice([0.02, 0.8]))
+    grads = [tokens(*grid, heads, value_dim), normal(batch, *grid, heads)]
     return Call(arguments, grads[: rng.randint(1, 2)])
 
 
@@ -261,14 +308,14 @@ def random_call(seed, roomy=False, for_cuda=False):
     ]
     batch, key_heads, gqa_group = (rng.randint(1, 3 if on_gpu else 2) for _ in range(3))
     batch = batch if on_gpu or key_heads * gqa_group == 1 else 1
-    dims = [16, 32, 32, 64, 64, 72, 128, 256, rng.randint(1, 256), rng.randint(1, 16)]
+    dims = [16, 32, 32, 64, 64, 72, 128, 256, rng.randint(1, 512), rng.randint(1, 16)]
     dim = rng.choice(dims)
-    value_dim = rng.choice([dim, rng.choice(dims)])
+    value_dim = rng.choice([dim, rng.choice([*dims, rng.randint(257, 700)])])
     heads = key_heads * gqa_group
     if for_cuda:
-        dim = value_dim = rng.choice([32, 64, 128])
+        dim, value_dim = random_dims(rng, dtype, [32, 64, 128])
         widest = {1: (100, 60, 20, 8), 2: (13, 7, 5, 3), 3: (4, 3, 2, 1)}[rank]
-        most = widest[(dim * dtype.itemsize // 128).bit_length()]
+        most = widest[((max(dim, value_dim) * dtype.itemsize - 1) // 64).bit_length()]
         size = [k if k <= most else rng.randint((most + 1) // 2, most) for k in size]
 
     def tokens(*shape):
@@ -282,12 +329,11 @@ def random_call(seed, roomy=False, for_cuda=False):
         **random_options(rng, size, dilation, causal_share=0.3),
     }
     if rng.random() < 0.4:
-        table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
-        arguments["rpb"] = rng.choice([table, table.mT.contiguous().mT])
-    if rng.random() < 0.3 and not for_cuda:
-        arguments["key_mask"] = torch.rand(batch, *grid, device=DEVICE) < rng.choice([0.2, 0.8])
-    if rng.random() < 0.3 and not for_cuda:
-        count = rng.choice([1, rng.randint(0, 150 if on_gpu else 40)])
+        arguments["rpb"] = random_bias(rng, heads, size, dtype)
+    if rng.random() < 0.3:
+        hide_keys(arguments, rng.choice([0.2, 0.8]))
+    if rng.random() < 0.3:
+        count = rng.choice([1, rng.randint(0, 150 if on_gpu and not for_cuda else 40)])
         arguments["additional_keys"] = tokens(count, key_heads, dim)
         arguments["additional_values"] = tokens(count, key_heads, value_dim)
     grads = [tokens(*grid, heads, value_dim), normal(batch, *grid, heads)]

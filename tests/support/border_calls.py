@@ -51,11 +51,11 @@ def random_border_call(seed, backend):
     is_strip, is_wgmma = backend == "cuda.strip", backend == "cuda.wgmma"
     is_interpreted = backend == "triton.halo" and not ON_GPU
     dtype = rng.choice(DTYPES[is_wgmma:])
-    dim = rng.choice([64, 128] if is_wgmma else [32, 64, 128] if is_strip else [8, 32, 72])
+    dim = rng.choice([20, 32, 64, 72, 128] if is_wgmma or is_strip else [8, 32, 72])
     longest, widest = {1: (400, 150), 2: (36, 14), 3: (10, 5)}[rank]
     if is_strip:
         widths = {1: (100, 60, 20, 8), 2: (11, 7, 5, 3), 3: (4, 3, 2, 2)}[rank]
-        widest = widths[(dim * dtype.itemsize // 128).bit_length()]
+        widest = widths[((dim * dtype.itemsize - 1) // 64).bit_length()]
     elif is_interpreted:
         longest, widest = {1: (70, 30), 2: (12, 5), 3: (4, 3)}[rank]
     kinds = [rng.choice(["wrapped", "short", "usual"]) for _ in range(rank)]
@@ -71,10 +71,10 @@ def random_border_call(seed, backend):
         return laid_out(normal(batch, *shape, dim, dtype=dtype), layout)
 
     arguments |= {"key": tokens(*grid, key_heads), "value": tokens(*grid, key_heads)}
-    if rng.random() < 0.5 and not is_wgmma:
+    if rng.random() < 0.5:
         arguments["rpb"] = normal(heads, *(2 * window.size - 1 for window in windows))
-    if rng.random() < 0.3 and not (is_strip or is_wgmma):
+    if rng.random() < 0.3:
         arguments["key_mask"] = torch.rand(batch, *grid, device=DEVICE) < 0.7
-    if rng.random() < 0.3 and not is_strip:
+    if rng.random() < 0.3:
         arguments |= {f"additional_{name}": tokens(5, key_heads) for name in ("keys", "values")}
     return Call(arguments, [tokens(*grid, heads), normal(batch, *grid, heads)][: rng.randint(1, 2)])

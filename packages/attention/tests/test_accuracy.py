@@ -63,6 +63,19 @@ def test_shared_gradients_from_several_parts(backend, monkeypatch):
     call.check(backend)
 
 
+@pytest.mark.parametrize(("dim", "value_dim"), [(8, 300), (512, 8)])
+def test_wide_heads_with_every_option(dim, value_dim):
+    """Values are taken in pieces."""
+    call = plain_call((1, 19, 1, dim), 5, rpb=normal(1, 9), key_mask=normal(1, 19) < 1)
+    call.arguments |= {
+        "value": normal(1, 19, 1, value_dim),
+        "additional_keys": normal(1, 2, 1, dim),
+        "additional_values": normal(1, 2, 1, value_dim),
+    }
+    call.grads = [normal(1, 19, 1, value_dim), normal(1, 19, 1)]
+    call.check("triton")
+
+
 def test_offsets_of_64_bits(monkeypatch):
     monkeypatch.setattr("rafters.attention.triton.arguments._NARROW_SPAN", 0)
     more = {"additional_keys": normal(1, 3, 1, 19), "additional_values": normal(1, 3, 1, 19)}
@@ -120,9 +133,8 @@ def test_the_backward_repeats_bit_for_bit(backend, dtype):
         "value": normal(8, 40, 40, 2, 32, dtype=dtype),
         "rpb": normal(4, 13, 13),
     }
-    if backend != "cuda":
-        for name in ("additional_keys", "additional_values"):
-            call.arguments[name] = normal(8, 9, 2, 32, dtype=dtype)
+    for name in ("additional_keys", "additional_values"):
+        call.arguments[name] = normal(8, 9, 2, 32, dtype=dtype)
     call.check(backend)
     torch.use_deterministic_algorithms(False)
     first, *others = (call.on(backend) for _ in range(5))

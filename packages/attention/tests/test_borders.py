@@ -18,13 +18,6 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 each_row = each(["cuda.strip", "cuda.wgmma", "triton.halo", "torch"])
 
 
-@pytest.fixture(autouse=True)
-def _own_backward(request, monkeypatch):
-    """A backward is the best of its family, which for a small window is `cuda.strip`."""
-    if "cuda.wgmma" in request.node.name:
-        monkeypatch.setattr("rafters.attention.cuda.strip.limits._DIMS", ())
-
-
 def new_windows(length):
     """All that wrap, and all that do not fit, up to one past the length."""
     for size, dilation in itertools.product(range(1, length + 2), repeat=2):

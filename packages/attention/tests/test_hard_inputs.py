@@ -12,7 +12,6 @@ from rafters.attention import na1d, na2d, na3d
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 NAN = math.nan
-each_with_masks = each(["triton", "torch"])
 
 
 def tensor(*values):
@@ -56,11 +55,11 @@ def test_gradient_of_the_bias(backend):
     assert_close(rpb.grad[0], tensor(-1, -3, 0, 3, 1) / 3)
 
 
-@each_with_masks
+@each_family
 def test_a_hidden_key(backend):
     mask = tensor(1, 1, 1, 1, 0)[None].bool()
-    out = na1d(*five(), 3, key_mask=mask, backend=backend)
-    assert_close(out.flatten(), tensor(1, 1, 2, 2.5, 2.5))
+    out = na1d(*five(2, 2), 3, key_mask=mask, backend=backend)
+    assert_close(out[..., 0].flatten(), tensor(1, 1, 2, 2.5, 2.5))
 
 
 @each_family
@@ -71,9 +70,9 @@ def test_a_window_of_one_on_an_axis(backend):
 
 
 @pytest.mark.parametrize("filler", [NAN, math.inf])
-@each_with_masks
+@each(["cuda.strip", "cuda.wgmma", "triton", "torch"])
 def test_hidden_keys_have_no_effect_at_all(backend, filler):
-    call = plain_call((2, 20, 1, 32), 3)
+    call = plain_call((2, 20, 1, 32), 3, torch.float16)
     mask = call.arguments["key_mask"] = torch.rand(2, 20, device=DEVICE) < 0.7
     mask[0, 4:12] = False
     call.grads.append(normal(2, 20, 1))
@@ -122,6 +121,15 @@ def test_nan_reaches_its_queries_and_no_other_head(backend, name, filler):
     assert not bad[:, :, 1].any()
 
 
+@pytest.mark.parametrize("dim", [20, 72])
+@each(["cuda.strip", "cuda.wgmma"])
+def test_padding_takes_nothing_from_the_next_head(backend, dim):
+    call = plain_call((2, 300, 3, dim), 9, torch.bfloat16)
+    for x in (*call.grads, *(call.arguments[name] for name in ("query", "key", "value"))):
+        x[:, :, 1] = NAN
+    assert all(x[:, :, ::2].isfinite().all() for x in call.on(backend).values())
+
+
 @each_family
 def test_nan_stays_in_its_image(backend):
     """A block goes on from one image to the next, with the last one's rows still at hand."""
@@ -157,8 +165,7 @@ def test_broadcast_inputs(backend):
     call = plain_call((2, 20, 2, 32), 3)
     call.arguments["query"] = normal(32).expand(2, 20, 2, 32)
     call.grads[0] = normal(1).expand(2, 20, 2, 32)
-    if backend != "cuda":
-        call.arguments["key_mask"] = (torch.arange(20, device=DEVICE) < 15).expand(2, 20)
+    call.arguments["key_mask"] = (torch.arange(20, device=DEVICE) < 15).expand(2, 20)
     call.check(backend)
 
 
@@ -173,7 +180,7 @@ def test_empty_tensors(backend, shape):
     assert torch.equal(rpb.grad, torch.zeros_like(rpb))
 
 
-@each_with_masks
+@each_family
 def test_no_additional_keys(backend):
     more = {"additional_keys": normal(1, 0, 1, 32), "additional_values": normal(1, 0, 1, 32)}
     plain_call((1, 20, 1, 32), 3, **more).check(backend)

@@ -5,10 +5,9 @@ import sys
 import pytest
 import torch
 
-from attention_checks import plain_call, random_call, random_large_call
+from attention_checks import hide_keys, plain_call, random_call, random_large_call, random_wide_call
 from border_calls import random_border_call
 from harness import current_gpu, each, each_tool, few_or_all, normal, run_sanitized
-from rafters.attention.cuda.strip import limits as strip_limits
 from rafters.core.tuning import tuning
 from unfused_checks import on, random_step
 
@@ -23,6 +22,9 @@ LAYERS = [
     ((80, 14, 13, 4, 32), 7, torch.bfloat16),  # a dense single pass
     ((24, 23, 38, 4, 32), 7, torch.float16),  # one that walks
 ]
+# With rows of 8 and of 16 bytes, and so on `cuda.wgmma` by `cp.async` and by TMA.
+PADDED_LAYERS = [((9, 21, 26, 2, 20), 5, torch.float16), ((9, 7, 9, 11, 2, 72), 3, torch.bfloat16)]
+WIDE_SEEDS = (0, 1)
 
 
 @pytest.mark.gpu
@@ -38,13 +40,17 @@ def test_the_unfused_steps_are_clean():
 @pytest.mark.gpu
 @each_tool
 def test_cuda_is_clean(tool):
-    assert run_sanitized(tool, __file__, "cuda").count("launched") == len(SEEDS) + len(LAYERS)
+    assert run_sanitized(tool, __file__, "cuda").count("launched") == len(SEEDS) + len(
+        LAYERS
+    ) + len(PADDED_LAYERS) + len(WIDE_SEEDS)
 
 
 @each(["cuda.wgmma"])
 @each_tool
 def test_large_windows_are_clean(backend, tool):
-    assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2
+    assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2 + len(
+        PADDED_LAYERS
+    )
 
 
 @each(["cuda.strip", "cuda.wgmma", "triton.halo"])
@@ -53,11 +59,21 @@ def test_wrapped_and_short_axes_are_clean(backend):
     assert run_sanitized("memcheck", __file__, backend, "borders").count("launched") == 6
 
 
+def with_every_option(shape, size, dtype):
+    batch, *grid, heads, dim = shape
+    call = plain_call(shape, size, dtype, rpb=normal(heads, *[2 * size - 1] * len(grid)))
+    hide_keys(call.arguments, 0.7)
+    for name in ("additional_keys", "additional_values"):
+        call.arguments[name] = normal(batch, 3, heads, dim, dtype=dtype)
+    return call
+
+
 def large_calls():
     """The last two have several work tiles for each block, from the tile counter, and partial sums
     for their additional keys."""
     tuning(current_gpu(), "sm90_attention").dynamic_steps = 0
     yield from map(random_large_call, SEEDS)
+    yield from (with_every_option(*layer) for layer in PADDED_LAYERS)
     for dim in (64, 128):
         call = plain_call((9, 31, 41, 2, dim), 13, torch.bfloat16)
         for name in ("additional_keys", "additional_values"):
@@ -70,11 +86,12 @@ def calls(backend):
         yield random_call(seed, for_cuda=backend == "cuda")
     for shape, size, dtype in LAYERS if backend == "cuda" else ():
         yield plain_call(shape, size, dtype, rpb=normal(shape[-2], 2 * size - 1, 2 * size - 1))
+    if backend == "cuda":
+        yield from (with_every_option(*layer) for layer in PADDED_LAYERS)
+        yield from map(random_wide_call, WIDE_SEEDS)
 
 
 def launch_all(backend, at_borders=False):
-    if backend == "cuda.wgmma":
-        strip_limits._DIMS = ()  # or it would take a small window's backward
     if at_borders:
         return (random_border_call(seed, backend).on(backend) for seed in range(6))
     if backend == "unfused":

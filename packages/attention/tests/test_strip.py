@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_checks import oracle, plain_call, random_call
+from attention_checks import oracle, plain_call, random_call, random_wide_call
 from harness import H100, current_gpu, each_dtype, few_or_all, normal
 from rafters.attention.cuda.strip import cost, splits
 from rafters.attention.cuda.strip.single_pass import launch as single_pass
@@ -33,7 +33,12 @@ def test_random_options(seed, monkeypatch):
     if seed >= 45:
         monkeypatch.setattr(cost, "best_split", any_split)
         monkeypatch.setattr(single_pass, "launches_if_faster", lambda *_: [])
-    random_call(seed, for_cuda=True).check("cuda")
+    random_call(seed, for_cuda=True).check("cuda.strip")
+
+
+@pytest.mark.parametrize("seed", range(few_or_all(12, 36)))
+def test_random_options_with_wide_values(seed):
+    random_wide_call(seed).check("cuda.strip")
 
 
 @pytest.mark.sweep(by=())
@@ -48,6 +53,9 @@ def test_random_options(seed, monkeypatch):
         ((3, 37, 45, 3, 64), 7, 1),
         ((2, 45, 51, 2, 32), 13, 1),
         ((3, 23, 27, 4, 128), 5, 1),
+        ((3, 23, 27, 4, 72), 3, 1),
+        ((9, 56, 56, 2, 20), 7, 1),
+        ((70, 14, 14, 3, 24), 7, 1),
         ((2, 3000, 2, 64), 65, 3),
         ((2, 9, 14, 19, 2, 32), 3, 1),
     ],
@@ -55,7 +63,25 @@ def test_random_options(seed, monkeypatch):
 )
 def test_layers(shape, size, dilation, biased, dtype):
     bias = {"rpb": normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))} if biased else {}
-    plain_call(shape, size, dtype, dilation=dilation, **bias).check("cuda")
+    plain_call(shape, size, dtype, dilation=dilation, **bias).check("cuda.strip")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side"), [(torch.float32, 28), (torch.float32, 14), (torch.bfloat16, 28)], ids=str
+)
+def test_wide_values_in_an_upsampler(dtype, side):
+    """The boxes of queries at the borders fill the registers."""
+    call = plain_call((20, side, 2 * side, 2, 64), 9, dtype, dilation=(1, 2))
+    call.arguments["value"], call.grads[0] = normal(2, 20, side, 2 * side, 2, 192, dtype=dtype)
+    call.check("cuda.strip")
+
+
+@pytest.mark.parametrize(("grid", "size"), [((8, 18, 21), (5, 7, 7)), ((11, 13, 17), (3, 5, 5))])
+@pytest.mark.parametrize("wrap", [False, True])
+def test_each_pass_of_a_volume_has_its_own_order_of_axes(grid, size, wrap, monkeypatch):
+    monkeypatch.setattr(single_pass, "launches_if_faster", lambda *_: [])
+    options = {"rpb": normal(2, *(2 * k - 1 for k in size)), "wrap": (False, False, wrap)}
+    plain_call((2, *grid, 2, 32), size, torch.float16, **options).check("cuda.strip")
 
 
 @pytest.mark.sweep(by=())
@@ -67,7 +93,7 @@ def test_an_online_softmax_of_huge_logits(dtype, scale):
     for name, factor in (("query", 256), ("key", 1 / 64)):
         call.arguments[name] = ((call.arguments[name] * 40).round() * factor).to(dtype)
     call.arguments["query"][:, ::2] /= 2**15
-    ours, exact = call.on("cuda"), call.results(oracle, torch.float64)
+    ours, exact = call.on("cuda.strip"), call.results(oracle, torch.float64)
     assert_close(ours["out"].double(), exact["out"], atol=0.03, rtol=0)
     assert_close(ours["lse"].double(), exact["lse"], atol=1e-5, rtol=1e-6)
     assert all(x.isfinite().all() for x in ours.values())
@@ -87,5 +113,5 @@ def test_the_widest_windows(shape, size):
     if current_gpu().shared_bytes_per_sm < H100.shared_bytes_per_sm:
         pytest.skip("needs an H100's shared memory")
     rpb = normal(shape[-2], *[2 * size - 1] * (len(shape) - 3))
-    plain_call(shape, size, torch.bfloat16).check("cuda")
-    plain_call(shape, size, torch.float16, rpb=rpb).check("cuda")
+    plain_call(shape, size, torch.bfloat16).check("cuda.strip")
+    plain_call(shape, size, torch.float16, rpb=rpb).check("cuda.strip")

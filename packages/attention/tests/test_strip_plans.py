@@ -15,6 +15,7 @@ from rafters.attention.window import Window
 from rafters.bench.kernels import resource_usage
 
 F32 = torch.float32
+MASK = meta(1, 9, dtype=torch.bool)
 
 
 def launches(q, size, gpu=H100, *, biased=False, dilation=1, wrap=False):
@@ -35,7 +36,9 @@ def chosen(name, q, size, gpu=H100, *, v=None, mask=None):
         (meta(4, 256, 256, 4, 128, dtype=F32), 5, H100, "cuda.strip"),
         (meta(1, 573, 184, 320, 1, 64), 3, H100, "cuda.strip"),
         (meta(4, 8192, 8, 128), 49, H100, "cuda.strip"),
-        (meta(8, 4096, 4, 128, dtype=F32), 65, H100, "triton.halo"),
+        (meta(4, 90, 181, 16, 72), 3, H100, "cuda.strip"),
+        (meta(1, 32, 68, 120, 8, 64), (3, 5, 5), H100, "cuda.strip"),
+        (meta(32, 24, 10, 19, 4, 16, dtype=F32), (3, 5, 5), H100, "triton.halo"),
         (meta(2, 32, 14, 14, 2).movedim(1, -1), 7, H100, "triton.halo"),
         (meta(128, 56, 56, 2, 32), 7, A100, "cuda.strip"),
     ],
@@ -48,14 +51,17 @@ def test_auto_takes_what_measured_faster(q, size, gpu, expected):
 @pytest.mark.parametrize(
     ("q", "size", "options", "reason"),
     [
-        (meta(1, 9, 1, 32), 3, {"mask": meta(1, 9, dtype=torch.bool)}, "no key_mask"),
-        (meta(1, 9, 1, 48), 3, {}, "head dim of 32, 64 or 128"),
-        (meta(1, 9, 1, 32), 3, {"v": meta(1, 9, 1, 64)}, "one head dim"),
-        (meta(1, 900, 1, 32), 200, {}, "halo of this window"),
-        (meta(1, 9000, 1, 32), 2048, {}, "halo of this window"),
+        (meta(1, 9, 1, 30), 3, {}, "multiples of 4"),
+        (meta(1, 9, 1, 32, dtype=F32), 3, {"v": meta(1, 9, 1, 7, dtype=F32)}, "multiples of 2"),
+        (meta(1, 9, 1, 132), 3, {}, "head dims up to 128"),
+        (meta(1, 9, 1, 96, dtype=F32), 3, {"v": meta(1, 9, 1, 192, dtype=F32)}, "a D up to 64"),
+        (meta(1, 9, 1, 32), 3, {"v": meta(1, 9, 1, 192), "mask": MASK}, "no rpb, key_mask"),
+        (meta(1, 40, 40, 1, 32), 11, {"v": meta(1, 40, 40, 1, 192)}, "halo of this window"),
+        (meta(1, 900, 1, 32, dtype=F32), 200, {}, "halo of this window"),
+        (meta(1, 9000, 1, 32, dtype=F32), 2048, {}, "halo of this window"),
         (meta(1, 64, 64, 1, 64, dtype=F32), 13, {}, "halo of this window"),
         (meta(1, 64, 64, 1, 64), 13, {"gpu": SMALL_AMPERE}, "halo of this window"),
-        (meta(2**14, 2**14, 1, 256)[..., :32], 3, {}, "32 bits"),
+        (meta(2**14, 2**14, 1, 256, dtype=F32)[..., :32], 3, {}, "32 bits"),
     ],
 )
 def test_the_rest_stays_with_triton(q, size, options, reason):
@@ -96,10 +102,40 @@ def test_fifty_grids_compile_at_most_four_variants(rank, longest, size, dilation
     assert max(map(len, variants.values())) <= 4
 
 
-@pytest.mark.parametrize(("levels", "rows"), [(6, 2), (8, 4), (16, 2)])
-def test_a_shallow_volume_takes_the_tile_that_measured_faster(levels, rows):
-    forward, *_ = launches(meta(1, levels, 90, 186, 8, 32), 5)
-    assert forward.settings["TILE"][0] == rows
+@pytest.mark.parametrize(
+    ("q", "size", "expected"),
+    [
+        (
+            meta(1, 8, 90, 186, 32, 32),
+            (5, 7, 7),
+            [((7, 5, 7), (2, 4, 2))] * 2 + [((7, 7, 5), (2, 1, 8))],
+        ),
+        (
+            meta(1, 32, 68, 120, 8, 64),
+            (3, 5, 5),
+            [((3, 5, 5), (2, 2, 4))] * 2 + [((5, 3, 5), (4, 2, 2))],
+        ),
+    ],
+)
+def test_a_volumes_passes_take_the_axes_and_tiles_that_measured_fastest(q, size, expected):
+    assert [(x.settings["SIZE"], x.settings["TILE"]) for x in launches(q, size)] == expected
+
+
+@pytest.mark.parametrize("gpu", [H100, rarely(SMALL_AMPERE)], ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype", "has_options"),
+    [(20, 72, torch.float16, True), (32, 260, torch.bfloat16, False), rarely(70, 6, F32, True)],
+    ids=str,
+)
+def test_other_head_dims_compile(dim, value_dim, dtype, has_options, gpu):
+    q, v, *extra = (
+        meta(2, *n, 2, d, dtype=dtype) for n in ((30, 30), (3,)) for d in (dim, value_dim)
+    )
+    rest = (meta(2, 5, 5), meta(2, 30, 30, dtype=torch.bool), *extra) if has_options else [None] * 4
+    forward, backward = problems_on(gpu, (q, q, v, *rest), 3)
+    for launch in strip.forward(forward) + strip.backward(backward):
+        assert resource_usage(launch.cubin())["REG"] * launch.threads <= 65536
+        assert launch.shared_bytes <= gpu.shared_bytes_per_block
 
 
 def design_of(q, size, gpu=H100, **options):

@@ -14,6 +14,7 @@ from attention_checks import (
     LAYOUTS,
     Call,
     check_huge_logits,
+    hide_keys,
     keys_of,
     laid_out,
     oracle,
@@ -34,12 +35,6 @@ each_dim = pytest.mark.parametrize("dim", [64, 128])
 each_workload = pytest.mark.parametrize(
     "workload", next(s for s in SERIES if s.name == "large").workloads, ids=lambda w: w.label
 )
-
-
-@pytest.fixture(autouse=True)
-def _without_strip(monkeypatch):
-    """A backward is the best of its family, which for a small window is another kernel."""
-    monkeypatch.setattr("rafters.attention.cuda.strip.limits._DIMS", ())
 
 
 def rms_error(result, exact):
@@ -80,6 +75,29 @@ def test_random_options(backend, seed, monkeypatch):
 )
 def test_many_work_tiles_for_each_block(backend, shape, size, options, dim):
     plain_call((*shape, dim), size, BF16, **options).check(backend)
+
+
+@pytest.mark.parametrize("dim", [36, 48, 128])
+@pytest.mark.parametrize(("shape", "size"), [((300, 100, 2), 40), ((40, 30, 29, 2), 21)], ids=str)
+def test_hidden_keys_in_many_work_tiles(backend, shape, size, dim):
+    """The producer holds a stage back while it clears their rows, into the next work tile too."""
+    call = plain_call((*shape, dim), size, BF16)
+    hide_keys(call.arguments, 0.8)
+    call.check(backend)
+
+
+@pytest.mark.parametrize("filler", [math.nan, -math.inf])
+@pytest.mark.parametrize("layout", ["contiguous", "heads first"])
+def test_the_forward_finds_a_single_hidden_nan(backend, layout, filler):
+    """Without one, it leaves the hidden rows as they are."""
+    call = forward_call((3, 7, 41, 53, 3, 40), 5, key_mask=normal(3, 7, 41, 53) < 1)
+    value = call.arguments["value"] = laid_out(call.arguments["value"], layout)
+    for place in ((0, 0, 0, 0, 0, 0), (2, 6, 40, 52, 2, 39), (1, 3, 17, 9, 1, 20)):
+        call.arguments["key_mask"][place[:4]] = False
+        clean = call.on(backend)
+        value[place] = filler
+        assert_close(call.on(backend), clean, atol=0, rtol=0)
+        value[place] = 0
 
 
 @pytest.mark.sweep
@@ -271,10 +289,14 @@ def test_extra_memory_is_at_most_dq_in_float32(backend, count, layout):
 
 
 @each_dim
-def test_the_backward_repeats_bit_for_bit(backend, dim):
+@pytest.mark.parametrize("has_options", [False, True])
+def test_the_backward_repeats_bit_for_bit(backend, has_options, dim):
     call = plain_call((2, 12, 40, 44, 8, dim), (7, 19, 20), BF16, is_causal=(True, False, False))
     call.arguments |= {name: call.arguments[name][..., :4, :] for name in ("key", "value")}
     call.grads.append(normal(2, 12, 40, 44, 8))
+    if has_options:
+        call.arguments["rpb"] = normal(8, 13, 37, 39)
+        hide_keys(call.arguments, 0.8)
     with_extra_keys(call, 77)
     first, *others = (call.on(backend) for _ in range(6))
     assert all(x.isfinite().all() for x in first.values())

@@ -10,10 +10,9 @@ import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
 from harness import A100, H100, rarely
-from rafters.attention.cuda.sm90 import limits
 from rafters.attention.cuda.sm90.backward.launch import backward
 from rafters.attention.cuda.sm90.forward.launch import forward
-from rafters.attention.cuda.sm90.tiling import TILE_M, WIDTHS, best_tiling
+from rafters.attention.cuda.sm90.tiling import TILE_M, WIDTHS, best_tiling, padded_dim
 from rafters.attention.window import Window
 from rafters.bench.kernels import disassembly, resource_usage
 from rafters.core.tuning import tuning
@@ -40,11 +39,9 @@ def backward_of(q, size, extra=0):
         (meta(1, 256, 256, 24, 128), 80, 0, "cuda.wgmma"),
         (meta(1, 30, 48, 80, 24, 128), (18, 24, 24), 256, "cuda.wgmma"),
         (meta(1, 4, 32, 128, 128, 64).movedim(1, -2), 11, 0, "cuda.wgmma"),
-        (meta(8, 64, 64, 8, 128), 3, 77, "cuda.wgmma"),
-        (meta(4, 8192, 8, 128), 65, 0, "cuda.wgmma"),
-        (meta(1, 16, 48, 48, 8, 128), 3, 0, "cuda.wgmma"),
-        (meta(8, 64, 64, 8, 64), 7, 77, "triton.halo"),
-        (meta(256, 8, 8, 8, 128), 7, 8, "triton.halo"),
+        (meta(1, 256, 448, 16, 48), 31, 0, "cuda.wgmma"),
+        (meta(18, 16, 8, 16, 12, 72), 5, 0, "cuda.wgmma"),
+        (meta(5, 55, 63, 2, 128), 11, 0, "cuda.wgmma"),
         (meta(1, 1024, 2, 128), 512, 0, "triton.halo"),
     ],
 )
@@ -56,11 +53,14 @@ def test_auto_takes_what_measured_faster(q, size, extra, expected):
 @pytest.mark.parametrize(
     ("gpu", "tensors", "reason"),
     [
-        (H100, inputs(meta(1, 9000, 8, 64), rpb=meta(8, 999)), "no rpb"),
         (H100, inputs(meta(1, 9000, 8, 64, dtype=torch.float32)), "float16 or bfloat16"),
-        (H100, inputs(meta(1, 9000, 8, 32)), "head dim of 64 or 128"),
-        (H100, inputs(meta(1, 9000, 8, 68)[..., :64]), "multiples of 16 bytes"),
-        (H100, inputs(meta(1, 3, 2**23, 128).movedim(1, -2)), "32 bits"),
+        (H100, inputs(meta(1, 9000, 8, 160)), "head dims up to 128"),
+        (H100, inputs(meta(1, 9000, 8, 68)[..., :64]), "aligned to 16 bytes"),
+        (
+            H100,
+            inputs(meta(2**36).as_strided((5, 9000, 2, 128), (2**33 + 8, 256, 128, 1))),
+            "32 bits",
+        ),
         (A100, inputs(meta(1, 9000, 8, 64)), "needs wgmma, which rafters does not use on sm_80"),
     ],
 )
@@ -160,6 +160,36 @@ def test_it_compiles_without_spills_or_waits_between_products(q, size, extra):
     assert disassembly(launch.cubin()).count("WARPGROUP.DEPBAR") == 4
 
 
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(72, 48), rarely(20, 36), rarely(96, 96), rarely(112, 64), rarely(64, 96)],
+)
+def test_every_option_compiles_soundly(dim, value_dim):
+    q, v, *extra = (meta(2, *n, 4, d) for n in ((64, 64), (3,)) for d in (dim, value_dim))
+    tensors = (q, q, v, meta(4, 61, 61), meta(2, 64, 64, dtype=torch.bool), *extra)
+    problems = problems_on(H100, tensors, 31)
+    launches = [x for x in (*forward(problems[0]), *backward(problems[1])) if x.maps]
+    assert len(launches) == 4
+    for launch in launches:
+        assert launch.shared_bytes <= H100.shared_bytes_per_block
+        assert not re.search("LDL|STL", disassembly(launch.cubin()).split("USETMAXREG")[1])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dim", range(16, 129, 16))
+@pytest.mark.parametrize("value_dim", [64, 96, 112])
+def test_own_tokens_never_share_their_registers_with_weights(dim, value_dim, monkeypatch):
+    q, v = (meta(2, 4000, 4, d) for d in (dim, value_dim))
+    problems = problems_on(H100, (q, q, v, None, None, None, None), 500)
+    for kind, launches, problem in zip(
+        ("forward", "dq"), (forward, backward), problems, strict=True
+    ):
+        for width in WIDTHS[kind][padded_dim(problem)]:
+            monkeypatch.setitem(WIDTHS[kind], padded_dim(problem), (width,))
+            code = disassembly(launches(problem)[0].cubin())
+            assert not register_operands(code, "") & register_operands(code, ".tnspB")
+
+
 def register_operands(code, suffix):
     """The first register of each A operand. B is transposed in the sums over tokens."""
     return set(re.findall(rf"HGMMA\S+ R\d+, R(\d+)\S*, gdesc\[\w+\]{suffix},", code))
@@ -182,7 +212,7 @@ def test_the_backwards_consumers_compile_soundly(q, size, extra):
         code = disassembly(launch.cubin()).split("USETMAXREG")[1]
         assert not re.search("LDL|STL", code)
         assert code.count("WARPGROUP.DEPBAR") == 6 - launch.settings["OWNS_KEYS"]
-        if launch.settings["OWN_IN_REGISTERS"]:  # see WIDTHS
+        if launch.settings["OWN_IN_REGISTERS"]:  # see `_resources`
             own, weights = register_operands(code, ""), register_operands(code, ".tnspB")
             assert min(len(own), len(weights)) >= 4
             assert not own & weights
@@ -194,10 +224,3 @@ def test_other_borders_leave_the_consumers_without_spills(grid, wrap):
     for launch in (*forward(problems[0]), *backward(problems[1])):
         assert launch.settings["WRAP" if wrap else "CLIPPED"]
         assert not re.search("LDL|STL", disassembly(launch.cubin()).split("USETMAXREG")[1])
-
-
-def test_an_output_that_no_tensor_map_spans_is_left_to_triton():
-    q = meta(1, 1, 1, 32, 128).expand(1, 1024, 2048, 32, 128)
-    problem = problems_on(H100, inputs(q), 2, dilation=512)[1]
-    assert limits.refusal(problem) is None
-    assert "32 bits" in limits.backward_refusal(problem)

@@ -2,25 +2,18 @@
 
 from functools import partial
 
+from rafters.attention import choice
 from rafters.attention.cuda.sm90 import limits as sm90_limits
 from rafters.attention.cuda.sm90.backward import launch as sm90_backward
 from rafters.attention.cuda.sm90.forward import launch as sm90_forward
 from rafters.attention.cuda.strip import launch as strip
 from rafters.attention.cuda.strip import limits as strip_limits
-from rafters.attention.problem import Problem
 from rafters.attention.triton import tiling
 from rafters.core.backend import TORCH, imported_on_use, kernel_row
 
-
-def _prefers_strip(problem: Problem) -> bool:
-    """The same for a forward and its backward, which then round their logits alike."""
-    yields_sooner = len(problem.windows) != 2 and sm90_limits.refusal(problem) is None
-    return strip_limits.is_preferred(problem, yields_sooner)
-
-
 _in_triton = partial(imported_on_use, "rafters.attention.triton.launch")
-_strip = partial(kernel_row, "cuda.strip", preferred=_prefers_strip)
-_wgmma = partial(kernel_row, "cuda.wgmma", preferred=sm90_limits.is_preferred)
+_strip = partial(kernel_row, "cuda.strip", preferred=choice.prefers_strip)
+_wgmma = partial(kernel_row, "cuda.wgmma", preferred=choice.prefers_wgmma)
 
 FORWARD = (
     _strip(strip.forward, strip_limits.refusal),

@@ -15,7 +15,6 @@ from rafters.attention.problem import BACKWARD_INPUTS, FORWARD_INPUTS, dense_str
 from rafters.attention.sharding import call_with_halos
 from rafters.attention.window import count_pairs
 from rafters.core.axes import Axes
-from rafters.core.backend import family_of
 from rafters.core.operator import Operator
 from rafters.core.tracing import guard_or_false
 
@@ -67,7 +66,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
     window, (scale, _, *wrap, backend) = inputs[count : count + 4], inputs[count + 4 :]
     ctx.options, ctx.wrap = (*map(tuple, window), scale), tuple(map(tuple, wrap))
-    ctx.family = family_of(backend)
+    ctx.backend = backend  # even a kernel's full name, as each rounds its logits in its own way
 
 
 def _is_heads_first(x: Tensor) -> bool:
@@ -83,7 +82,7 @@ def _backward(
         grad = out.new_zeros(()).expand(out.shape)
     needs_drpb = inputs[3] is not None and ctx.needs_input_grad[3]
     options = (*ctx.options, tuple(map(_is_heads_first, inputs[:3])), needs_drpb, *ctx.wrap)
-    dq, dk, dv, *rest = operator.call((*inputs, out, lse, grad, grad_lse), options, ctx.family)
+    dq, dk, dv, *rest = operator.call((*inputs, out, lse, grad, grad_lse), options, ctx.backend)
     drpb = rest.pop(0) if needs_drpb else None
     return (dq, dk, dv, drpb, None, *(rest or (None, None)), *[None] * (7 + len(ctx.wrap)))
 

@@ -5,12 +5,10 @@ from math import prod
 from rafters.attention.cuda import packing
 from rafters.attention.cuda.sm90 import geometry
 from rafters.attention.cuda.sm90.forward.launch import inputs_of
-from rafters.attention.cuda.sm90.tiling import TILE_M, tiling_of
 from rafters.attention.problem import Problem
-from rafters.core.backend import gpu, missing_feature
+from rafters.core.backend import missing_feature
 from rafters.core.device import Feature
 from rafters.core.tensor_map import MAX_SIZE
-from rafters.core.tuning import tuning
 
 _LONGEST_AXIS = 2**30
 
@@ -36,12 +34,3 @@ def _is_too_large(problem: Problem) -> bool:
         or geometry.bias_table(problem)["last"] > MAX_SIZE
         or prod(problem["q"].shape[:-1]) > MAX_SIZE
     )
-
-
-def is_preferred(problem: Problem) -> bool:
-    """Triton's smaller tiles suit tiny grids, and calls that would leave most SMs idle."""
-    work_tiles = geometry.work_tiles(problem, tiling_of(problem))
-    is_filled = 2 * prod(problem["q"].shape[:-1]) > work_tiles * TILE_M
-    least = tuning(problem.gpu, "sm90_attention").min_keys_at_dim_64 * (problem.dim == 64)
-    is_wide: bool = prod(window.size for window in problem.windows) >= least
-    return is_filled and is_wide and 4 * work_tiles >= gpu(problem).sm_count

@@ -4,12 +4,10 @@ from math import prod
 
 from rafters.attention.cuda import packing
 from rafters.attention.cuda.strip import arguments, wide_values
-from rafters.attention.cuda.strip.layout import fits, grouped_queries, record_bytes
+from rafters.attention.cuda.strip.layout import fits, grouped_queries
 from rafters.attention.cuda.strip.orientation import oriented
 from rafters.attention.cuda.strip.variants import KERNELS, has_wide_values
 from rafters.attention.problem import Problem
-from rafters.core.backend import gpu
-from rafters.core.tuning import tuning
 
 _MOST_TOKENS = 2**30
 _LONGEST_WINDOW = 256
@@ -38,12 +36,3 @@ def _spans_too_far(problem: Problem) -> bool:
             steps = arguments.steps_in_units(problem, name, x)
             spans.append(sum((size - 1) * step for size, step in zip(x.shape, steps, strict=True)))
     return any(span >= 2**32 for span in spans)
-
-
-def is_preferred(problem: Problem, yields_sooner: bool) -> bool:
-    """While shared memory holds a few warps' boxes: twice as many if it `yields_sooner`."""
-    tuned = tuning(problem.gpu, "strip_attention")
-    variant = oriented(problem, "forward").variant
-    box_bytes = prod(variant.inner_box) * record_bytes(problem, variant)
-    is_roomy = (tuned.min_boxes << yields_sooner) * box_bytes <= gpu(problem).shared_bytes_per_block
-    return is_roomy and all(problem[name].is_packed for name in "qkv")
