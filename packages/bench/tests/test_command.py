@@ -127,7 +127,10 @@ def test_a_wrong_kernel_fails_the_run_but_is_saved(tmp_path, monkeypatch):
         (["bench", "--json", FORMAT_1.with_name("n" * 300)], "File name too long"),
         (["bench", "--seed", "1"], "--seed goes with --draw"),
         (["bench", "--draw", "0"], "--draw"),
-        (["bench", "hadamard", "--draw", "1"], "cannot be drawn; use one of softmax, topk, matmul"),
+        (
+            ["bench", "hadamard", "--draw", "1"],
+            "cannot be drawn; use one of softmax, attention, topk, matmul",
+        ),
         (["report", "nowhere.json"], "cannot read nowhere.json"),
     ],
 )

@@ -47,6 +47,17 @@ def test_the_distribution_of_softmax():
     assert share(p["dtype"] == "float16" for p in calls) == 1 / 3
 
 
+def test_the_distribution_of_attention():
+    calls = parameters("attention")
+    for p in calls:
+        elements = math.prod(p["shape"][:-1]) * max(p["shape"][-1], p.get("value_dim", 0))
+        assert 2**22 <= elements <= min(2**26, 2**35 // math.prod(p["window"]))
+    assert [share(len(p["window"]) == n for p in calls) for n in (1, 2, 3)] == [0.15, 0.55, 0.3]
+    names = ("backward", "bias", "key_mask", "additional_keys")
+    assert [share(bool(p.get(name)) for p in calls) for name in names] == [0.5, 0.2, 0.15, 0.1]
+    assert share(p["shape"][-1] in (32, 64, 128) for p in calls) == 13 / 22
+
+
 def test_the_distribution_of_topk():
     calls = parameters("topk")
     assert all(2**21 <= math.prod(p["shape"]) <= 2**27 for p in calls)
@@ -110,7 +121,23 @@ def test_drawn_calls_are_timed_and_saved(suite, tmp_path):
     run = runner.measure([replace(drawn(suite, 2, device=DEVICE), rest_seconds=0)], samples=1)
     results.save(run, tmp_path / "run.json")
     assert results.load(tmp_path / "run.json") == run
-    assert tables.drawn(run.series).rows[0][:3] == [suite, "0", "2 of 2"]
+    table = tables.choices if suite == "attention" else tables.drawn
+    assert table(run.series).rows[0][:3] == [suite, "0", "2 of 2"]
+
+
+def test_auto_is_held_against_our_best_kernel():
+    def case(auto):
+        times = {
+            "rafters": auto,
+            "rafters:cuda.strip": 1.0,
+            "rafters:triton.halo": 3.0,
+            "copy": 0.5,
+        }
+        timed = [Measurement(name, "ok", work=1, samples=[x]) for name, x in times.items()]
+        return Case("", {}, 1, 1, None, False, timed)
+
+    series = SeriesResult("attention", "drawn", "", "GB/s", None, [*map(case, (0.9, 1.05, 3))], 7)
+    assert tables.choices([series]).rows == [["attention", "7", "3 of 3", "2", "3.00x", "48%"]]
 
 
 def test_the_four_figures():

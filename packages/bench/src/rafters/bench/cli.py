@@ -20,7 +20,7 @@ from rafters.bench import files, results, suites, tables
 from rafters.bench.commits import GitError
 from rafters.bench.drawing import MAX_DRAWS
 from rafters.bench.gate import run as gating
-from rafters.bench.workload import FIRST_CALL, HOST, Device, Series
+from rafters.bench.workload import FIRST_CALL, HOST, Device, Series, is_baseline
 
 app = typer.Typer(
     help="GPU kernels for PyTorch: see what is usable here, and measure it.",
@@ -368,8 +368,11 @@ def _show(run: results.Run) -> None:
             "ceiling: share of the copy or read rate. vs best: speedup over the best rival."
         )
         console.print("extra MiB: peak memory beyond the inputs and the results.")
-    if drawn := [series for series in run.series if series.seed is not None]:
-        console.print("", tables.drawn(drawn).to_rich())
+    drawn = [series for series in run.series if series.seed is not None]
+    rivalled = [series for series in drawn if any(map(is_baseline, series.implementations))]
+    for table in tables.drawn(rivalled), tables.choices([x for x in drawn if x not in rivalled]):
+        if table.rows:
+            console.print("", table.to_rich())
 
 
 def _tables_of(series: results.SeriesResult) -> list[tables.Table]:

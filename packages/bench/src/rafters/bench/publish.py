@@ -5,9 +5,10 @@ A page asks for a table with a pair of comments, and what stands between them is
     <!-- overview softmax/widths -->
     <!-- end -->
 
-The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), `drawn`
-and `host` (which name suites), and `setup` (which names files). `docs/results/SUITE.json` holds
-each suite's run, and `SUITE-TOPIC.json` any of its series that were measured apart from that.
+The kinds are the keys of `_TABLES`, `headline` (which lists workloads by their full names), `setup`
+(which names files), and `drawn`, `choices` and `host` (which name suites).
+`docs/results/SUITE.json` holds each suite's run, and `SUITE-TOPIC.json` any of its series that were
+measured apart from that.
 """
 
 import re
@@ -47,8 +48,9 @@ def filled(page: str, runs: dict[str, Run]) -> str:
 def _render(kind: str, names: list[str], runs: dict[str, Run]) -> str:
     if kind == "setup":
         return _setup([runs[name] for name in names])
-    if kind == "drawn":
-        return tables.drawn([_series(f"{name}/drawn", runs) for name in names]).to_markdown()
+    if kind in ("drawn", "choices"):
+        table = tables.drawn if kind == "drawn" else tables.choices
+        return table([_series(f"{name}/drawn", runs) for name in names]).to_markdown()
     if kind == HOST:
         return tables.host([_series(f"{name}/{HOST}", runs) for name in names]).to_markdown()
     if kind == "headline":

@@ -14,6 +14,7 @@ from rafters.bench.workload import (
     OURS,
     READ_CEILINGS,
     is_baseline,
+    is_ours,
     short_name,
 )
 
@@ -130,6 +131,25 @@ def drawn(chosen: list[SeriesResult]) -> Table:
     return Table(
         "Drawn calls against torch and the floor", ["Suite", "Seed", "Timed", *names], rows
     )
+
+
+def choices(chosen: list[SeriesResult]) -> Table:
+    """A row for each series of drawn calls: "auto" beside the best of our kernels."""
+    rows = []
+    for series in chosen:
+        pairs = [(c, m) for c in series.cases if (m := c.of(OURS)) and m.samples]
+        ratios = [best.rate / m.rate for c, m in pairs if (best := c.best(is_ours))]
+        shares = [share for c, m in pairs if (share := c.share(m))]
+        figures = [
+            str(sum(ratio <= 1.1 for ratio in ratios)),
+            _number(max(ratios, default=None), ".2f", "x"),
+        ]
+        figures.append(_number(median(shares) if shares else None, ".0%"))
+        rows.append(
+            [series.suite, str(series.seed), f"{len(pairs)} of {len(series.cases)}", *figures]
+        )
+    names = ["Within 10% of the best", "Worst time", "Median share"]
+    return Table("Drawn calls against our best kernel", ["Suite", "Seed", "Timed", *names], rows)
 
 
 def errors(series: SeriesResult) -> Table:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rafters.bench.host.series import host_series
+from rafters.bench.suites.attention import drawn as drawn_attention
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.hadamard import series as hadamard
 from rafters.bench.suites.matmul import drawn as drawn_matmul
@@ -24,6 +25,7 @@ SUITES: dict[str, tuple[Series, ...]] = {
 }
 DISTRIBUTIONS = {
     "softmax": drawn_softmax.DISTRIBUTION,
+    "attention": drawn_attention.DISTRIBUTION,
     "topk": drawn_topk.DISTRIBUTION,
     "matmul": drawn_matmul.DISTRIBUTION,
 }

@@ -19,7 +19,7 @@ _RIVALS = (OURS, "natten", "flex")
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     name: str
     shape: tuple[int, ...]
     """[batch, *grid, heads, dim]"""
@@ -80,48 +80,48 @@ class _Layer:
         )
 
 
-def _5x5(side: int) -> _Layer:
-    layer = _Layer(f"5x5-{side}-float32", (4, side, side, 4, 128), 5, dtype="float32", x=side)
+def _5x5(side: int) -> Layer:
+    layer = Layer(f"5x5-{side}-float32", (4, side, side, 4, 128), 5, dtype="float32", x=side)
     return replace(layer, heads_first=True, quick=side == 64, eager=side == 16)
 
 
-_NAT = _Layer("nat-stage1", (128, 56, 56, 2, 32), 7, quick=True)
+_NAT = Layer("nat-stage1", (128, 56, 56, 2, 32), 7, quick=True)
 _DINAT = replace(_NAT, name="dinat-stage1", dilation=8, quick=False)
-_NAT_LATE = _Layer("nat-stage3", (128, 14, 14, 8, 32), 7)
-_HDIT = _Layer("hdit", (32, 64, 64, 6, 64), 7)
+_NAT_LATE = Layer("nat-stage3", (128, 14, 14, 8, 32), 7)
+_HDIT = Layer("hdit", (32, 64, 64, 6, 64), 7)
 _IMAGES = (
-    _Layer("5x5-256", (4, 256, 256, 4, 128), 5, heads_first=True),
+    Layer("5x5-256", (4, 256, 256, 4, 128), 5, heads_first=True),
     _NAT,
     _DINAT,
     _NAT_LATE,
     _HDIT,
-    _Layer("13x13", (8, 128, 128, 8, 64), 13),
+    Layer("13x13", (8, 128, 128, 8, 64), 13),
 )
-_FLUX = _Layer("flux-4k", (1, 256, 256, 24, 128), 80)
-_HUNYUAN = _Layer("hunyuan", (1, 30, 48, 80, 24, 128), (18, 24, 24))
+_FLUX = Layer("flux-4k", (1, 256, 256, 24, 128), 80)
+_HUNYUAN = Layer("hunyuan", (1, 30, 48, 80, 24, 128), (18, 24, 24))
 _LARGE = (
-    _Layer("ltx-decoder", (1, 32, 128, 128, 4, 64), 11),
+    Layer("ltx-decoder", (1, 32, 128, 128, 4, 64), 11),
     _FLUX,
     replace(_FLUX, name="flux-4k-strided", stride=16),
     _HUNYUAN,
     replace(_HUNYUAN, name="hunyuan-strided", stride=(16, 8, 8)),
-    _Layer("1d", (1, 32_768, 16, 128), 2048),
+    Layer("1d", (1, 32_768, 16, 128), 2048),
 )
 _WITH_BIAS = tuple(replace(layer, bias=True, quick=False) for layer in (*_IMAGES, _5x5(256)))
 _UNFUSED = tuple(replace(x, unfused=True, quick=False) for x in (_5x5(256), _NAT, _DINAT, _HDIT))
-_COSMOS = _Layer("cosmos", (1, 24, 44, 80, 16, 128), (24, 12, 24), stride=(1, 4, 8))
-_NAF = _Layer("naf", (1, 448, 448, 4, 64), 9, dilation=16, dtype="float32", value_dim=192)
+_COSMOS = Layer("cosmos", (1, 24, 44, 80, 16, 128), (24, 12, 24), stride=(1, 4, 8))
+_NAF = Layer("naf", (1, 448, 448, 4, 64), 9, dilation=16, dtype="float32", value_dim=192)
 _GLOBES = (
-    _Layer("atlas", (4, 90, 181, 16, 72), 3),
-    _Layer("weathermesh", (1, 8, 90, 186, 32, 32), (5, 7, 7), dtype="float16"),
+    Layer("atlas", (4, 90, 181, 16, 72), 3),
+    Layer("weathermesh", (1, 8, 90, 186, 32, 32), (5, 7, 7), dtype="float16"),
 )
 # Heads, head dims and windows are those of public models. The batches and some grids are ours.
 _MODELS = (
-    _Layer("stormscope", (1, 256, 448, 16, 48), 31),
+    Layer("stormscope", (1, 256, 448, 16, 48), 31),
     *_GLOBES,
-    _Layer("ltx-stage4", (1, 32, 68, 120, 8, 64), (3, 5, 5)),
-    _Layer("segman", (16, 128, 128, 4, 24), 11, dtype="float16", bias=True),
-    _Layer("oneformer", (2, 320, 320, 6, 32), 11, dilation=28, dtype="float16", bias=True),
+    Layer("ltx-stage4", (1, 32, 68, 120, 8, 64), (3, 5, 5)),
+    Layer("segman", (16, 128, 128, 4, 24), 11, dtype="float16", bias=True),
+    Layer("oneformer", (2, 320, 320, 6, 32), 11, dilation=28, dtype="float16", bias=True),
     _NAF,
     replace(_NAF, name="naf-wide", shape=(1, 224, 224, 4, 64), value_dim=1024),
     _COSMOS,
@@ -130,24 +130,24 @@ _MODELS = (
 # Each option on a small window and on a large one, since they take different kernels.
 _OPTIONS = (
     replace(_HDIT, name="hdit-masked", key_mask=True),
-    _Layer("1d-masked", (2, 8192, 16, 128), 1024, key_mask=True),
-    _Layer("1d-33-causal", (16, 8192, 8, 64), 33, causal=(True,)),
-    _Layer("video-causal", (1, 16, 32, 48, 8, 128), (8, 16, 16), causal=(True, False, False)),
+    Layer("1d-masked", (2, 8192, 16, 128), 1024, key_mask=True),
+    Layer("1d-33-causal", (16, 8192, 8, 64), 33, causal=(True,)),
+    Layer("video-causal", (1, 16, 32, 48, 8, 128), (8, 16, 16), causal=(True, False, False)),
     replace(_HDIT, name="hdit-additional", additional_keys=4),
-    _Layer("flux-1k-additional", (1, 64, 64, 24, 128), 32, additional_keys=512),
+    Layer("flux-1k-additional", (1, 64, 64, 24, 128), 32, additional_keys=512),
 )
 _ON_CPU = tuple(
-    _Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
+    Layer(f"7x7-{side}-float32", (2, side, side, 2, 32), 7, dtype="float32", x=side, quick=True)
     for side in (14, 28)
 )
 _DILATED_ON_CPU = tuple(
-    _Layer(f"1d-d{d}-float32", (4, 12_000, 2, 12), 5, dilation=d, dtype="float32", x=d)
+    Layer(f"1d-d{d}-float32", (4, 12_000, 2, 12), 5, dilation=d, dtype="float32", x=d)
     for d in (1, 32, 1024)
 )
 
 
 def _both_ways(
-    series: Series, layers: Iterable[_Layer], backward_layers: Iterable[_Layer] | None = None
+    series: Series, layers: Iterable[Layer], backward_layers: Iterable[Layer] | None = None
 ) -> tuple[Series, Series]:
     return (
         replace(series, workloads=tuple(layer.workload(False) for layer in layers)),
