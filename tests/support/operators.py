@@ -174,7 +174,6 @@ CASES = [
         {"scale": torch.nan},
         "down",
         label=" with every option",
-        refused_by=("cuda.strip", "cuda.wgmma"),
         **_fused_work("query", (3 + 3) * (24 + 8) // 24),
     ),
     *(case for rank in _GRIDS for case in _unfused(rank)),

@@ -19,7 +19,8 @@ def refusal(problem: Problem) -> str | None:
     if reason := packing.dim_refusal(problem, problem.dim, problem.value_dim):
         return reason
     if not packing.are_packed(problem, *inputs_of(problem)):
-        return f"large windows need dense rows, aligned to {packing.access_bytes(problem)} bytes"
+        size = packing.access_bytes(problem)
+        return f"large windows need rows that are dense, and aligned to {size} bytes"
     if _is_too_large(problem):
         return "its offsets have 32 bits, which these tensors exceed"
     return missing_feature(problem, Feature.WGMMA, Feature.TMA)
