@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -34,6 +34,10 @@ class Problem(BaseProblem):
         if (operand := self.operands[name]) is None:
             raise KeyError(name)
         return operand
+
+    def with_scratch(self, scratch: TensorSpec) -> Self:
+        """With one more operand, which one kernel writes and a later one reads."""
+        return replace(self, operands={**self.operands, scratch.name: scratch})
 
     @cached_property
     def tensors(self) -> dict[str, TensorSpec | None]:

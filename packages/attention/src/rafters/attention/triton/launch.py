@@ -35,7 +35,7 @@ def forward(problem: Problem) -> list[TritonLaunch]:
 def backward(problem: Problem) -> list[TritonLaunch]:
     pieces = ceil_div(problem.value_dim, tiling.piece_of(problem))
     delta = dense("delta", torch.float32, (*problem["q"].shape[:-1], pieces), heads_first=True)
-    problem = replace(problem, operands={**problem.operands, "delta": delta})
+    problem = problem.with_scratch(delta)
     launches = [
         per_tile(problem, attention_dq, tiling.choose(problem, "dq"), problem.heads),
         per_tile(problem, attention_dkdv, tiling.choose(problem, "dkdv"), problem.key_heads),

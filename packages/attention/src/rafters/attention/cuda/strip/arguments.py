@@ -1,7 +1,6 @@
 """What all strip kernels are told about a call: `Tensors` and `Operands` in operands.cuh, and the
 settings that describe it."""
 
-from dataclasses import replace
 from math import frexp
 from typing import Any
 
@@ -16,28 +15,9 @@ from rafters.core.compiler import Setting
 from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 
-_VIEWS: tuple[str, ...] = (
-    "q",
-    "k",
-    "v",
-    "out",
-    "lse",
-    "grad",
-    "grad_lse",
-    "saved",
-    "dq",
-    "dk",
-    "dv",
-)
-_VIEWS += ("mask", "extra_k", "extra_v")
+_OPTIONS = ("mask", "extra_k", "extra_v")
+_VIEWS = ("q", "k", "v", "out", "lse", "grad", "grad_lse", "saved", "dq", "dk", "dv", *_OPTIONS)
 _POINTERS = (*_VIEWS, "rpb", "drpb", "drpb_parts", "dextra_k_parts", "dextra_v_parts")
-
-
-def with_scratch(
-    problem: Problem, name: str, dtype: torch.dtype, shape: tuple[int, ...]
-) -> Problem:
-    scratch = TensorSpec.contiguous(name, dtype, shape)
-    return replace(problem, operands={**problem.operands, name: scratch})
 
 
 def pointers(problem: Problem) -> dict[str, TensorSpec | None]:

@@ -17,6 +17,7 @@ from rafters.core.backend import gpu
 from rafters.core.device import WARP
 from rafters.core.integers import ceil_div, clamp
 from rafters.core.launch import CudaLaunch
+from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 
 _MOST_PARTS = 256  # one thread adds them up
@@ -33,8 +34,8 @@ def launches(problem: Problem, keys: Variant) -> list[CudaLaunch]:
     affordable = queries // (_QUERIES_PER_SUM * problem.extra_keys)
     parts = lift(clamp, lift(min, resident // tiles, affordable), 1, _MOST_PARTS)
     for name in ("extra_k", "extra_v"):
-        shape = (parts, *problem[name].shape)
-        problem = arguments.with_scratch(problem, f"d{name}_parts", torch.float32, shape)
+        part = TensorSpec.contiguous(f"d{name}_parts", torch.float32, (parts, *problem[name].shape))
+        problem = problem.with_scratch(part)
     keys = replace(keys, step_tiles=2)
     exchange_bytes = keys.d_splits * keys.exchanged_tiles * WARP * 16
     sums = CudaLaunch(

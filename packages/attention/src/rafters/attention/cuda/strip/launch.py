@@ -1,11 +1,9 @@
 """The launchers of the strip kernels."""
 
-from dataclasses import replace
-
 import torch
 
 from rafters.attention.cuda import packing
-from rafters.attention.cuda.strip import apply_scores, arguments, cost, extra_gradient, wide_values
+from rafters.attention.cuda.strip import apply_scores, cost, extra_gradient, wide_values
 from rafters.attention.cuda.strip.layout import can_save_scores, grouped_queries
 from rafters.attention.cuda.strip.orientation import oriented, permuted, permuted_spec
 from rafters.attention.cuda.strip.passes import launch_of
@@ -44,10 +42,10 @@ def _two_passes(problem: Problem, saves_scores: bool) -> list[CudaLaunch]:
         "saved", torch.uint8, (*grouped_queries(by_key), queries.saved_bytes)
     )
     saved = permuted_spec(saved, sorted(range(len(key_order)), key=key_order.__getitem__))
-    problem = replace(problem, operands={**problem.operands, "saved": saved})
+    problem = problem.with_scratch(saved)
     if "drpb" in problem.outputs:
         parts = (query_split.strips * query_split.parts // problem.heads, *problem["rpb"].shape)
-        problem = arguments.with_scratch(problem, "drpb_parts", torch.float32, parts)
+        problem = problem.with_scratch(TensorSpec.contiguous("drpb_parts", torch.float32, parts))
     if saves_scores and problem["q"].dtype == torch.float32:
         return [launch_of(problem, queries, query_split, pdl=False), apply_scores.launch(problem)]
     key_split = cost.best_split(by_key, keys)

@@ -28,7 +28,7 @@ TILES: dict[int, list[Triple]] = {
     3: [(4, 2, 2), (2, 2, 4), (2, 4, 2), (4, 1, 4), (8, 1, 2), (2, 1, 8), (4, 4, 1)],
 }
 _OWN_TENSORS = {"forward": (1, 1), "query_gradient": (3, 2), "key_gradient": (2, 0)}
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 _MOST_HELD_N_TILES = 14
 _LARGEST_SPLIT_BYTES = 256
 
@@ -67,7 +67,7 @@ class Variant:
     @property
     def saved_bytes(self) -> int:
         """Of a query in global memory: its scores in whole sectors, or its lse and delta."""
-        return round_up(self.score_bytes, _SECTOR_BYTES) or 8
+        return round_up(self.score_bytes, SECTOR_BYTES) or 8
 
     @property
     def spare_bytes(self) -> int:
@@ -102,6 +102,12 @@ def token_bytes(problem: Problem) -> int:
         return _LARGEST_SPLIT_BYTES
     itemsize, dim = problem["q"].dtype.itemsize, max(int(problem.dim), int(problem.value_dim))
     return round_up(dim, 64 if dim * itemsize > _LARGEST_SPLIT_BYTES else 32) * itemsize
+
+
+def score_bytes_of(problem: Problem) -> int:
+    """Of a query's P and dS."""
+    keys = prod(specialized(tuple(window.size for window in problem.windows)))
+    return 2 * keys * problem["q"].dtype.itemsize
 
 
 def panel_n_tiles(problem: Problem, box: Triple) -> int:
@@ -186,7 +192,6 @@ def variant_of(
     minds_borders = size > 64 and (not is_float or has_wide_values(problem))
     tile = tile or _tile(problem, owns_keys and minds_borders)
     box = _box_of_keys(problem, tile, sums_bias_gradient)
-    window_keys = prod(specialized(tuple(window.size for window in problem.windows)))
     is_small = prod(box) <= (12 if is_forward else 20) * N_TILE
     if is_forward:
         step_tiles = 4 if is_float and size > 128 else 16
@@ -205,7 +210,7 @@ def variant_of(
         stages_own=size <= 64 or (size <= 128 and (is_small or is_forward)),
         bias_run=2 if is_forward and size > 64 else step_tiles + 1,
         sums_bias_gradient=sums_bias_gradient,
-        score_bytes=saves_scores * 2 * problem["q"].dtype.itemsize * window_keys,
+        score_bytes=saves_scores * score_bytes_of(problem),
         holds_whole_box=kernel == "query_gradient" and may_hold_box and not problem.extra_keys,
         alternates=saves_scores and is_float and (size == 256 or sums_bias_gradient or box[0] > 8),
     )

@@ -7,16 +7,18 @@ from pathlib import Path
 import torch
 
 from rafters.attention.cuda import packing
-from rafters.attention.cuda.strip import arguments, splits
+from rafters.attention.cuda.strip import splits
 from rafters.attention.cuda.strip.layout import fits, grouped_queries, largest_box
 from rafters.attention.cuda.strip.passes import launch_of
 from rafters.attention.cuda.strip.splits import SCHEDULERS, Split
 from rafters.attention.cuda.strip.variants import (
     KERNELS,
     N_TILE,
+    SECTOR_BYTES,
     Kernel,
     Variant,
     panel_n_tiles,
+    score_bytes_of,
     token_bytes,
     variant_of,
 )
@@ -24,6 +26,7 @@ from rafters.attention.problem import Problem, rounded
 from rafters.core.backend import gpu
 from rafters.core.integers import round_up
 from rafters.core.launch import CudaLaunch
+from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import specialized
 
 _MOST_N_TILES = 32  # of a box, with a register for every 32 pairs
@@ -56,14 +59,12 @@ def forward(problem: Problem) -> list[CudaLaunch]:
 
 def backward(problem: Problem) -> list[CudaLaunch]:
     saved = (*grouped_queries(problem), saved_bytes(problem))
-    problem = arguments.with_scratch(problem, "saved", torch.uint8, saved)
+    problem = problem.with_scratch(TensorSpec.contiguous("saved", torch.uint8, saved))
     return [_launch(problem, "query_gradient"), _launch(problem, "key_gradient")]
 
 
 def saved_bytes(problem: Problem) -> int:
-    """Of a query's P and dS."""
-    keys = prod(specialized(tuple(window.size for window in problem.windows)))
-    return round_up(2 * keys * problem["q"].dtype.itemsize, 32)
+    return round_up(score_bytes_of(problem), SECTOR_BYTES)
 
 
 def _variant(problem: Problem, kernel: Kernel) -> Variant:

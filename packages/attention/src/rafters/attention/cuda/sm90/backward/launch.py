@@ -61,7 +61,7 @@ def backward(problem: Problem) -> list[Launch]:
     problem, copies = readable(problem)
     # A `Statistics` has 8 bytes. Heads come first, so that a halo tile's share cache lines.
     statistics = dense("statistics", torch.int64, (*problem["lse"].shape, 1), heads_first=True)
-    problem = replace(problem, operands={**problem.operands, "statistics": statistics})
+    problem = problem.with_scratch(statistics)
     queries, keys = tiling_of(problem, "dq"), tiling_of(problem, "dkdv")
     passes = (
         _Pass(_QUERIES, ("dq",), queries, geometry.work_tiles(problem, queries)),
@@ -74,7 +74,7 @@ def backward(problem: Problem) -> list[Launch]:
         parts = TensorSpec.contiguous(
             "drpb_parts", torch.float32, (per_head, *problem["rpb"].shape)
         )
-        problem = replace(problem, operands={**problem.operands, parts.name: parts})
+        problem = problem.with_scratch(parts)
     launches: list[Launch] = [*copies, *(_launch(problem, x) for x in passes)]
     if "drpb" in problem.outputs:
         launches.append(add_parts(problem, parts, "drpb"))

@@ -17,6 +17,7 @@ from rafters.core.backend import gpu
 from rafters.core.device import WARP, Feature
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
+from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift, specialized, unpacked
 
 _SUM_WARPS = 4
@@ -58,7 +59,7 @@ def launches(problem: Problem, shape: Shape, choice: Choice) -> list[CudaLaunch]
     memory = tiling.memory
     if shape.sums_bias_gradient:
         parts = (tiling.blocks_per_head, *problem["rpb"].shape)
-        problem = arguments.with_scratch(problem, "drpb_parts", torch.float32, parts)
+        problem = problem.with_scratch(TensorSpec.contiguous("drpb_parts", torch.float32, parts))
     operands = arguments.operand_fields(
         problem, memory.bias_start, memory.drpb_start, problem.heads, tiling.all_steps
     )
