@@ -70,9 +70,14 @@ def test_a_window_of_one_on_an_axis(backend):
 
 
 @pytest.mark.parametrize("filler", [NAN, math.inf])
-@each(["cuda.strip", "cuda.wgmma", "triton", "torch"])
-def test_hidden_keys_have_no_effect_at_all(backend, filler):
-    call = plain_call((2, 20, 1, 32), 3, torch.float16)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [on_backend(name, torch.float32) for name in ("cuda.strip", "triton", "torch")]
+    + [on_backend(name, torch.float16) for name in ("cuda.strip", "cuda.wgmma", "triton", "torch")],
+    ids=str,
+)
+def test_hidden_keys_have_no_effect_at_all(backend, dtype, filler):
+    call = plain_call((2, 20, 1, 32), 3, dtype)
     mask = call.arguments["key_mask"] = torch.rand(2, 20, device=DEVICE) < 0.7
     mask[0, 4:12] = False
     call.grads.append(normal(2, 20, 1))
