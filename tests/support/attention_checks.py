@@ -233,6 +233,13 @@ def hide_keys(arguments, share_shown):
         arguments[name].masked_fill_(~shown[..., None, None], math.nan)
 
 
+def with_extra_keys(call, count):
+    batch, *_, heads, dim = call.arguments["key"].shape
+    for name in ("additional_keys", "additional_values"):
+        call.arguments[name] = normal(batch, count, heads, dim, dtype=call.arguments["key"].dtype)
+    return call
+
+
 def random_bias(rng, heads, size, dtype):
     table = normal(heads, *(2 * k - 1 for k in size), dtype=rng.choice([dtype, torch.float32]))
     return rng.choice([table, table.mT.contiguous().mT])

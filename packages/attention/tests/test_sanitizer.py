@@ -5,7 +5,14 @@ import sys
 import pytest
 import torch
 
-from attention_checks import hide_keys, plain_call, random_call, random_large_call, random_wide_call
+from attention_checks import (
+    hide_keys,
+    plain_call,
+    random_call,
+    random_large_call,
+    random_wide_call,
+    with_extra_keys,
+)
 from border_calls import random_border_call
 from harness import current_gpu, each, each_tool, few_or_all, normal, run_sanitized
 from rafters.core.tuning import tuning
@@ -40,17 +47,15 @@ def test_the_unfused_steps_are_clean():
 @pytest.mark.gpu
 @each_tool
 def test_cuda_is_clean(tool):
-    assert run_sanitized(tool, __file__, "cuda").count("launched") == len(SEEDS) + len(
-        LAYERS
-    ) + len(PADDED_LAYERS) + len(WIDE_SEEDS)
+    count = len(SEEDS) + len(LAYERS) + len(PADDED_LAYERS) + len(WIDE_SEEDS)
+    assert run_sanitized(tool, __file__, "cuda").count("launched") == count
 
 
 @each(["cuda.wgmma"])
 @each_tool
 def test_large_windows_are_clean(backend, tool):
-    assert run_sanitized(tool, __file__, backend).count("launched") == len(SEEDS) + 2 + len(
-        PADDED_LAYERS
-    )
+    count = len(SEEDS) + len(PADDED_LAYERS) + 2
+    assert run_sanitized(tool, __file__, backend).count("launched") == count
 
 
 @each(["cuda.strip", "cuda.wgmma", "triton.halo"])
@@ -60,12 +65,10 @@ def test_wrapped_and_short_axes_are_clean(backend):
 
 
 def with_every_option(shape, size, dtype):
-    batch, *grid, heads, dim = shape
+    _, *grid, heads, _ = shape
     call = plain_call(shape, size, dtype, rpb=normal(heads, *[2 * size - 1] * len(grid)))
     hide_keys(call.arguments, 0.7)
-    for name in ("additional_keys", "additional_values"):
-        call.arguments[name] = normal(batch, 3, heads, dim, dtype=dtype)
-    return call
+    return with_extra_keys(call, 3)
 
 
 def large_calls():
@@ -75,10 +78,7 @@ def large_calls():
     yield from map(random_large_call, SEEDS)
     yield from (with_every_option(*layer) for layer in PADDED_LAYERS)
     for dim in (64, 128):
-        call = plain_call((9, 31, 41, 2, dim), 13, torch.bfloat16)
-        for name in ("additional_keys", "additional_values"):
-            call.arguments[name] = normal(9, 5, 2, dim, dtype=torch.bfloat16)
-        yield call
+        yield with_extra_keys(plain_call((9, 31, 41, 2, dim), 13, torch.bfloat16), 5)
 
 
 def calls(backend):

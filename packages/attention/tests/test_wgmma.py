@@ -20,6 +20,7 @@ from attention_checks import (
     oracle,
     plain_call,
     random_large_call,
+    with_extra_keys,
 )
 from harness import current_gpu, each, few_or_all, normal, peak_of
 from rafters.attention import na1d, na2d
@@ -149,13 +150,6 @@ def test_a_single_key_takes_all_the_weight(backend, dim, dtype):
     assert results["value"].any()
     assert not results["query"].any()
     assert not results["key"].any()
-
-
-def with_extra_keys(call, count):
-    batch, *_, heads, dim = call.arguments["key"].shape
-    for name in ("additional_keys", "additional_values"):
-        call.arguments[name] = normal(batch, count, heads, dim, dtype=call.arguments["key"].dtype)
-    return call
 
 
 @each_dim
