@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from attention_checks import Call, check_huge_logits, laid_out, oracle, plain_call, random_options
+from border_calls import call_with, enough_images, random_axis
 from harness import current_gpu, few_or_all, normal, peak_of
 from rafters.attention import na2d
 from rafters.attention.cuda.strip import launch
@@ -116,6 +117,20 @@ def test_saved_scores_with_random_options(seed, monkeypatch):
     groups, size = ([rng.randint(*span) for _ in "yx"] for span in ((9, 24), (1, widest)))
     force_two_passes(monkeypatch, saves_scores=True)
     random_call(rng, groups, size, dim, dtype, rng.choice([1, 1, 3])).check("cuda")
+
+
+@pytest.mark.parametrize("seed", few_or_all(range(12), range(60)))
+def test_saved_scores_on_wrapped_axes(seed, monkeypatch):
+    """Unless the window divides the length, a key has another slot on each side of the seam."""
+    rng = random.Random(seed)
+    dim, widest = rng.choice([(72, 4), (128, 5)])
+    kinds = [("usual", "wrapped"), ("wrapped", "usual"), ("wrapped", "wrapped")][seed % 3]
+    windows = [random_axis(rng, kind, 30, widest) for kind in kinds]
+    force_two_passes(monkeypatch, saves_scores=True)
+    call = call_with(windows, dim, BF16, enough_images(windows, "cuda"), heads=2)
+    if seed % 2:
+        call.arguments["rpb"] = normal(2, *(2 * window.size - 1 for window in windows))
+    call.check("cuda.strip")
 
 
 @pytest.mark.parametrize("biased", [False, True])

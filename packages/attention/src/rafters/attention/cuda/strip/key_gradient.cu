@@ -11,7 +11,14 @@
 #include "saved_scores.cuh"
 
 struct KeyGradient : KeyProducts {
-  u32 slots[2];  // of this lane's two keys, among a query's saved scores
+  int key_rows[2], key_column;  // of this lane's two keys
+  int query_row, query_column;  // of its next score
+
+  // Where a query has saved its score `i` of n-tile `n`.
+  __device__ u32 slot_of(int n, int i, const Strip& strip) const {
+    return slot_offset(key_rows[i / 2] + strip.rows.to_grid(query_row + n),
+                       key_column + strip.columns.to_grid(query_column + i % 2 * 4));
+  }
 
   template <int N>
   __device__ void add(Panel& panel, SplitD& split_d, const Strip& strip) {
@@ -19,7 +26,8 @@ struct KeyGradient : KeyProducts {
     if constexpr (SAVED_SCORES) {
       each_score<N>(panel.iterator, strip.d_split, [&](int n, int i, const char* saved) {
         Slot slot = {};
-        if (panel.visible[i] >> n & 1) slot = *reinterpret_cast<const Slot*>(saved + slots[i / 2]);
+        saved += slot_of(n, i, strip);
+        if (panel.visible[i] >> n & 1) slot = *reinterpret_cast<const Slot*>(saved);
         scores[n][i] = slot[0], dscores[n][i] = slot[1];
       });
     } else {
@@ -28,18 +36,18 @@ struct KeyGradient : KeyProducts {
     }
     KeyProducts::add(scores, dscores, panel.iterator);
     panel.advance<N>();
+    query_row += N;
   }
 
   __device__ void add(const Box& box, SplitD& split_d) {
     const Strip& strip = box.buffer.strip;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = strip.own_row(box.buffer.now, r);
-      slots[r] = slot_offset(row, strip.own_column(r));
-    }
+    for (int r = 0; r < 2; ++r) key_rows[r] = strip.own_row(box.buffer.now, r);
+    key_column = strip.own_column(0);
 #pragma unroll 1
     for (int i = 0; i < box.panels(); ++i) {
       Panel panel = box.panel(i);
+      query_row = box.rows.first, query_column = box.corner(i).y + quad_lane();
       int left = box.n_tiles();
 #pragma unroll 1
       for (; left >= STEP_TILES; left -= STEP_TILES) {

@@ -102,9 +102,8 @@ def grouped_queries(problem: Problem) -> tuple[int, ...]:
 
 
 def can_save_scores(problem: Problem) -> bool:
-    """Where P and dS are smaller than Q, they take less traffic than the K and V they spare.
-    Queries on the two sides of a wrapped axis's seam would keep a key in different slots."""
-    if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE or problem.wraps:
+    """Where P and dS are smaller than Q, they take less traffic than the K and V they spare."""
+    if len(problem.windows) != 2 or problem.dim < _LEAST_DIM_TO_SAVE:
         return False
     if problem.operands["mask"] or problem.extra_keys:
         return False
@@ -116,5 +115,6 @@ def can_save_scores(problem: Problem) -> bool:
         return False
     if q.dtype == torch.float32:  # apply_scores.cu holds sums for each row of a window
         is_plain = problem.dim == problem.value_dim and problem.dim in (64, 128) and q.is_packed
-        return is_plain and problem.windows[0].size * problem.dim <= _MOST_KEY_SUMS
+        has_room = problem.windows[0].size * problem.dim <= _MOST_KEY_SUMS
+        return is_plain and has_room and not problem.wraps
     return fits(problem, variant_of(problem, "key_gradient", saves_scores=True))
