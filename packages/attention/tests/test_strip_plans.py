@@ -166,9 +166,9 @@ def test_the_backward_takes_the_design_that_measured_fastest(q, size, options, e
     assert design_of(q, size, **options) == expected
 
 
-def test_a_wrapped_backward_has_no_single_pass_and_saves_no_scores():
+def test_a_wrapped_backward_has_no_single_pass_and_saves_scores_in_16_bits():
     assert design_of(meta(128, 56, 56, 2, 32), 7, wrap=True) == "two passes"
-    assert design_of(meta(4, 256, 256, 4, 128), 5, wrap=True) == "whole box"
+    assert design_of(meta(4, 256, 256, 4, 128), 5, wrap=True) == "saved for key_gradient"
 
 
 def test_a_band_of_tiles_holds_every_pair_that_meets():

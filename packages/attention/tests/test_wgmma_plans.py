@@ -10,11 +10,12 @@ import torch
 
 from attention_checks import chosen_on, keys_of, meta, problems_on
 from harness import A100, H100, rarely
+from rafters.attention import na1d
 from rafters.attention.cuda.sm90.backward.launch import backward
 from rafters.attention.cuda.sm90.forward.launch import forward
 from rafters.attention.cuda.sm90.tiling import TILE_M, WIDTHS, best_tiling, padded_dim
 from rafters.attention.window import Window
-from rafters.bench.kernels import disassembly, resource_usage
+from rafters.bench.kernels import calls_of, disassembly, resource_usage
 from rafters.core.tuning import tuning
 
 TUNED = tuning(H100, "sm90_attention")
@@ -68,6 +69,12 @@ def test_the_rest_stays_with_triton(gpu, tensors, reason):
     with pytest.raises(ValueError, match=reason):
         chosen_on(gpu, "cuda", tensors, 500)
     assert chosen_on(gpu, "auto", tensors, 500) == ("triton.halo",) * 2
+
+
+def test_a_key_mask_must_span_under_2_to_the_31_bytes_in_an_image():
+    q, mask = meta(1, 9000, 8, 64), meta(9000, 2**18, dtype=torch.bool)[None, :, 0]
+    with pytest.raises(ValueError, match="32 bits"):
+        calls_of(lambda: na1d(q, q, q, 500, key_mask=mask, backend="cuda.wgmma"), H100)
 
 
 def test_it_needs_no_triton(monkeypatch):

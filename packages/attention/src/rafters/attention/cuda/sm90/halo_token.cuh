@@ -41,10 +41,13 @@ struct HaloToken {
   __device__ u32 read_mask(const char* key_mask, const Strides& strides) const {
     u32 byte = exists;
     if constexpr (HIDES_KEYS) {
+      u32 in_image = 0;  // 32 bits save instructions in every tile
+#pragma unroll
+      for (int a = 0; a < RANK; ++a) in_image += position[a] * u32(strides.axes[a]);
       asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u8 %0, [%2]; }"
                    : "+r"(byte)
                    : "r"(u32(exists && !(HAS_EXTRA && tile.is_extra))),
-                     "l"(key_mask + offset(strides)));
+                     "l"(key_mask + work.batch * strides.batch + in_image));
     }
     return byte;
   }
