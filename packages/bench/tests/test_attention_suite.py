@@ -120,3 +120,10 @@ def test_a_baseline_is_right_and_is_timed(name, baseline):
         pytest.skip(measurement.detail)
     assert (measurement.status, len(measurement.samples)) == ("ok", 3), measurement.detail
     assert ("-fna" in measurement.detail) == (baseline == "natten")
+
+
+def test_a_volumes_bias_is_told_from_additional_keys():
+    """Both have four axes."""
+    changes = {"shape": [3, 4, 4, 4, 3, 8], "window": [3] * 3, "bias": True, "additional_keys": 2}
+    series = small("layers_backward", **changes, stride=[1] * 3, dilation=[1] * 3)
+    assert Judge(job_of(series, *series.workloads)).examine("rafters")[0].status == "ok"
