@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import DEVICE, few_or_all, run_python
 from operators import CASES, MERGE, weights_for
@@ -103,6 +104,57 @@ def check_a_bias_is_added_once(mesh):
     assert_close(ours(x.chunk(2, -1)[mesh.get_rank()]), plain(x))
 
 
+def check_sharded_classes(mesh):
+    """Only each row's statistics move. Of one class, a process gets none."""
+    for name in (
+        "cross_entropy",
+        "token_logprobs",
+        "linear_cross_entropy",
+        "linear_token_logprobs",
+    ):
+        case = BY_NAME[name]
+        shapes = {
+            k: x.replace("72", "c") if "x" in case.tensors else x.replace("n", "c")
+            for k, x in case.tensors.items()
+        }
+        case = replace(case, tensors=shapes)
+        assert compare(case, mesh, "c", stays=False, c=9)[0].placements == (Replicate(),)
+        compare(replace(case, function=with_one_class(case.function)), mesh, "c", stays=False, c=1)
+        tensors = spread(case, case.make(torch.float32, c=900), mesh, "c")
+        with Gathered() as gathered:
+            case.step(tensors, "auto", lambda x, case=case: [y.to_local() for y in case(x, "auto")])
+        assert gathered.shapes == [(1, 2, 3, 5)]
+        if "reduction" in case.options:
+            options = case.options | {"reduction": "mean"}
+            options["class_weight" if "x" in shapes else "weight"] = torch.rand(9).double()
+            for letter in "cb":
+                (loss,) = compare(replace(case, options=options), mesh, letter, stays=False, c=9)
+                assert loss.placements == (Replicate(),)
+
+
+def with_one_class(function):
+    def call(**arguments):
+        name = "target" if "target" in arguments else "tokens"
+        return function(**arguments | {name: arguments[name].clamp(max=0)})
+
+    return call
+
+
+class Gathered(TorchDispatchMode):
+    """The shapes of the tensors that a process sends to all-gathers."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "allgather" in func.name().replace("_", ""):
+            self.shapes.append(tuple(args[func.namespace == "c10d"].shape))
+        return func(*args, **(kwargs or {}))
+
+
 def check_a_mesh_with_two_axes(_):
     for shape in ((2, 1), (1, 2)):
         mesh = init_device_mesh("cpu", shape)
@@ -126,11 +178,12 @@ def check_out(mesh):
 
 def check_compiled(mesh):
     calls = [("matmul", "n"), ("softmax", "r"), ("na2d", "h"), ("topk_indices", "b")]
+    calls += [("cross_entropy", "n"), ("linear_token_logprobs", "r")]
     for name, letter in few_or_all(calls[:1], calls):
         case = BY_NAME[name]
         torch.compiler.reset()
         run = torch.compile(lambda x, c=case: c(x, "auto"), fullgraph=True, backend="aot_eager")
-        compare(case, mesh, letter, run=run)
+        compare(case, mesh, letter, stays=name != "cross_entropy", run=run)
 
 
 class Model(nn.Module):
@@ -178,6 +231,7 @@ ON_THE_CPU = [
     check_shared_key_heads,
     check_tensor_parallel_products,
     check_a_bias_is_added_once,
+    check_sharded_classes,
     check_a_mesh_with_two_axes,
     check_out,
     check_compiled,

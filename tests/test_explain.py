@@ -18,7 +18,8 @@ def test_it_names_the_kernel_that_gives_the_same_bits(case):
     usual = case(tensors, "auto")
     with explain() as calls:
         explained = case(tensors, "auto")
-    (call,) = calls
+    call, *of_pieces = calls
+    assert bool(of_pieces) == str(case).startswith("linear_")
     for results in (explained, case(tensors, call.kernel)):
         for found, expected in zip(results, usual, strict=True):
             assert_same_bits(found.float(), expected.float())

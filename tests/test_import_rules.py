@@ -12,7 +12,7 @@ KERNEL_PACKAGES = ("attention", "linalg", "selection", "softmax")
 SIBLINGS = [
     ("attention.cuda.strip", "attention.cuda.sm90"),
     ("linalg.matmul", "linalg.hadamard"),
-    *((f"{x}.cuda", f"{x}.triton") for x in ("attention", "selection", "softmax")),
+    *((f"{x}.cuda", f"{x}.triton") for x in ("attention", "selection", "softmax", "softmax.loss")),
     *((f"linalg.{x}.cuda", f"linalg.{x}.triton") for x in ("matmul", "hadamard")),
 ]
 # (who, whom): the first must not use the second.

@@ -32,6 +32,22 @@ def _softmax(rng, backend):
     with_backward(softmax.softmax(x, rng.choice([-1, -1, 0]), scale=scale, backend=backend))
 
 
+def _loss(rng, backend):
+    rows, classes = size(rng, 1, 50_000), size(rng, 1, 2**18)
+    logits, target = (
+        strided(rng, rows, classes, dtype=rng.choice([F32, BF16])),
+        meta(rows, dtype=torch.int64),
+    )
+    options = {"inplace_backward": rng.random() < 0.3, "backend": backend}
+    if rng.random() < 0.5:
+        reduction = rng.choice(["mean", "none"])
+        with_backward(softmax.cross_entropy(logits, target, reduction=reduction, **options))
+    else:
+        with_backward(
+            softmax.token_logprobs(logits, target, temperature=rng.random(), **options)[1]
+        )
+
+
 def _topk(rng, backend):
     rows, width = size(rng, 1, 5000), size(rng, 2, 2**20)
     x, k = strided(rng, rows, width, dtype=rng.choice([F32, BF16])), size(rng, 1, width)
@@ -92,6 +108,7 @@ def _unfused(rng, backend):
 
 DRAWS = {
     "softmax": _softmax,
+    "loss": _loss,
     "topk": _topk,
     "hadamard": _hadamard,
     "matmul": _matmul,

@@ -16,6 +16,8 @@ _INTEGERS = {  # from the shape
     "page_table": lambda shape: torch.randint(1000, shape, dtype=torch.int32),
     "table_rows": lambda shape: torch.randint(-1, 6, shape),
     "key_mask": lambda shape: torch.rand(shape) < 0.8,
+    "target": lambda shape: torch.randint(-1, 8, shape),
+    "tokens": lambda shape: torch.randint(-1, 8, shape, dtype=torch.int32),
     "signs": lambda shape: torch.randint(2, shape, dtype=torch.int8) * 2 - 1,
 }
 
@@ -123,11 +125,28 @@ def _unfused(rank):
         yield Case(function, tensors, _LENGTHS[rank], _WINDOW, _BAD_WINDOW, "down", **work)
 
 
+def _losses():
+    """The gradients of a linear call take one more product, unless it is a sum or a mean."""
+    loss = {"ignore_index": -1, "reduction": "none", "label_smoothing": 0.1, "z_loss": 0.01}
+    bad_loss = {"reduction": "avg", "label_smoothing": 1.5, "z_loss": -1, "ignore_index": 0.5}
+    logprobs = {"ignore_index": -1, "temperature": 0.7, "softcap": 4.0}
+    bad_logprobs = {"temperature": 0, "softcap": "1"}
+    layer = {"x": "b r n", "weight": "72 n", "bias": "72"}
+    work = _work("x", 72) | {"backward_share": 3, "autocast": "down"}
+    for name, target, *options in (
+        ("cross_entropy", {"target": "b r"}, loss, bad_loss),
+        ("token_logprobs", {"tokens": "b r"}, logprobs, bad_logprobs),
+    ):
+        yield Case(getattr(softmax, name), {"logits": "b r n"} | target, _WIDTHS, *options)
+        yield Case(getattr(softmax, f"linear_{name}"), layer | target, (16, 13), *options, **work)
+
+
 CASES = [
     *(
         Case(function, _ROWS, _WIDTHS, {"scale": 0.7}, {"dim": 3, "scale": "1"}, "softmax")
         for function in (softmax.softmax, softmax.log_softmax)
     ),
+    *_losses(),
     Case(selection.topk, _ROWS, _WIDTHS, {"k": 8}, {"k": 201, "largest": 1}),
     Case(
         selection.topk_indices,
@@ -181,7 +200,15 @@ CASES = [
 
 # Each is registered by the same code as another case: another rank, or the softmax.
 TRACED_LIKE_ANOTHER = {
-    *("log_softmax", "na1d", "na3d", "natten2d", "hadamard_rotate with a large base"),
+    *(
+        "log_softmax",
+        "na1d",
+        "na3d",
+        "natten2d",
+        "token_logprobs",
+        "linear_token_logprobs",
+        "hadamard_rotate with a large base",
+    ),
     *(f"na{rank}d_{step}" for rank in (1, 3) for step in ("qk", "av")),
 }
 

@@ -19,7 +19,9 @@ class Axes(NamedTuple):
     inputs: Sequence[Labels]
     results: Sequence[Labels]
     grid: Sequence[str] = ()
-    """The labels along which a part also needs its neighbours' borders: its halo."""
+    """The labels along which the parts exchange data themselves, such as a grid's halos. A result
+    that lacks one is the same in every part.
+    """
 
 
 class Sharding(NamedTuple):

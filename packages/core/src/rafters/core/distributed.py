@@ -60,9 +60,9 @@ def call_sharded(
         return None
     wholes = fake(*[None if x is None else _meta(x) for x in tensors])
     if isinstance(results, Tensor):
-        return _joined(results, wholes, mesh, splits, axes.results[0])
+        return _joined(results, wholes, mesh, splits, axes.results[0], axes.grid)
     each = zip(results, wholes, axes.results, strict=True)
-    return tuple([_joined(x, whole, mesh, splits, own) for x, whole, own in each])
+    return tuple([_joined(x, whole, mesh, splits, own, axes.grid) for x, whole, own in each])
 
 
 def call_on_rows(module: torch.nn.Module, x: DTensor, width: int) -> Any:
@@ -206,8 +206,14 @@ def _meta(x: Tensor) -> Tensor:
 
 
 def _joined(
-    local: Tensor, whole: Tensor, mesh: DeviceMesh, splits: _Splits, labels: Labels
+    local: Tensor,
+    whole: Tensor,
+    mesh: DeviceMesh,
+    splits: _Splits,
+    labels: Labels,
+    grid: Sequence[str],
 ) -> DTensor:
+    splits = [None if x in grid and x not in labels else x for x in splits]
     placements = _placements(splits, labels, Partial())
     return DTensor.from_local(
         local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from rafters.core import operator as operators
 from rafters.core.backend import choose
-from rafters.core.device import Gpu
+from rafters.core.device import Gpu, gpu_of
 from rafters.core.launch import Launch
 from rafters.core.operator import Operator
 from rafters.core.plan_cache import Options, Tensors
@@ -80,6 +82,10 @@ def planning_for(gpu: Gpu) -> Iterator[None]:
         meta_gpus.pop()
 
 
+def planned_gpu(x: torch.Tensor) -> Gpu | None:
+    return meta_gpus[-1] if meta_gpus and x.is_meta else gpu_of(x.device)
+
+
 def _explained(operator: Operator[Any], tensors: Tensors, options: Options, backend: str) -> Call:
     present = [x for x in tensors if x is not None]
     inputs = " ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in present)
@@ -87,8 +93,8 @@ def _explained(operator: Operator[Any], tensors: Tensors, options: Options, back
         reason = "none runs under torch.func or forward-mode differentiation"
         return Call(operator.name, inputs, "torch", {"every kernel": reason}, False, list)
     problem, passed_over = operator.describe(tensors, options, backend), dict[str, str]()
-    if meta_gpus and tensors[0].is_meta:
-        problem = replace(problem, gpu=meta_gpus[-1])
+    if tensors[0].is_meta:
+        problem = replace(problem, gpu=planned_gpu(tensors[0]))
 
     def launches() -> list[Launch]:
         return [*getattr(choose(operator.table, backend, problem).plan(problem), "launches", ())]

@@ -338,10 +338,7 @@ def all_operators() -> dict[str, Operator[Any]]:
 def backends(operator: str) -> tuple[str, ...]:
     """The full `backend=` names of an operator, such as `"softmax"`."""
     if operator not in _operators and operator not in all_operators():
-        public = sorted(
-            name
-            for name in _operators
-            if not name.endswith(("_backward", "_out", "_dtype", "_mapped", "_wrapped"))
-        )
+        internal = ("_backward", "_out", "_dtype", "_mapped", "_wrapped", "_fused", "_statistics")
+        public = sorted(name for name in _operators if not name.endswith(internal))
         raise ValueError(f"operator={operator!r} is unknown; use one of {', '.join(public)}")
     return tuple(row.name for row in _operators[operator].table)

@@ -35,7 +35,7 @@ def writing_out(
 ) -> Callable[..., None]:
     """Guards `run`, which writes the last of some tensors laid out as `like`. With `in_place`,
     that may be the first, element for element."""
-    if _may_overlap_itself(like[-1]):
+    if may_overlap_itself(like[-1]):
         raise ValueError(
             f"out has strides {like[-1].stride()}, under which its elements may share memory; "
             "pass a tensor from torch.empty"
@@ -69,7 +69,7 @@ def _extent(x: torch.Tensor) -> int:
     return span(x.shape, x.stride()) * x.dtype.itemsize if x.numel() else 0
 
 
-def _may_overlap_itself(x: torch.Tensor) -> bool:
+def may_overlap_itself(x: torch.Tensor) -> bool:
     """False if each axis steps past all that the finer ones cover."""
     covered = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):

@@ -63,6 +63,11 @@ def is_intercepted() -> bool:
     return bool(has_mode or _C._is_tracing() or is_transformed())
 
 
+def is_graph_retained() -> bool:
+    """In a backward: whether another may use the same saved tensors."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
 @contextmanager
 def jit_trace_paused() -> Iterator[None]:
     """`torch.jit.trace` records nothing inside, and sizes are ints again."""

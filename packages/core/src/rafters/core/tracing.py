@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from rafters.core.torch_private import is_transformed
+from rafters.core.torch_private import constant_when_traced, is_transformed
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+@constant_when_traced
+def is_exported() -> bool:
+    """Called directly, `is_exporting` is also true under `torch.compile` in PyTorch 2.11."""
+    return torch.compiler.is_exporting()
 
 
 def guard_or_false(condition: Any) -> bool:

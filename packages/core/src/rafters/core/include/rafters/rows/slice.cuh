@@ -84,6 +84,16 @@ class RowSlice {
     }
   }
 
+  // Whether an element is a column of the row, and not padding; and if so, which.
+  __device__ bool has(int element) const {
+    return element < BODY ? holds(element / PACK) : edge_ >= 0;
+  }
+
+  __device__ int column(int element) const {
+    if (element >= BODY) return edge_;
+    return head_ + (first_ + element / PACK * LANES) * PACK + element % PACK;
+  }
+
   __device__ Fragment load(const T* const (&inputs)[INPUTS]) const {
     const T* sources[INPUTS];
 #pragma unroll

@@ -1,0 +1,1 @@
+"""Cross-entropy and log-probabilities, from logits or from the layer that makes them."""

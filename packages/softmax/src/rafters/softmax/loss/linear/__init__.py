@@ -1,0 +1,1 @@
+"""The loss of a linear layer, whose logits exist only a piece at a time."""
