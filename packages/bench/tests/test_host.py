@@ -55,7 +55,7 @@ def test_the_loops_make_the_calls_that_they_name(monkeypatch):
 
 def test_first_call_names_its_operators():
     done = CliRunner().invoke(app, ["first-call", "--filter", "nothing"])
-    assert (done.exit_code, "softmax, topk" in done.stderr) == (2, True)
+    assert (done.exit_code, "softmax, cross_entropy, topk" in done.stderr) == (2, True)
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from rafters.core.device import GPUS
 from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.linalg.matmul.ops import MATMUL
 from rafters.selection.ops import TOPK
+from rafters.softmax.loss.registration import FORWARD as LOSS
 from rafters.softmax.ops import SOFTMAX
 
 
@@ -36,6 +37,9 @@ def tables() -> list[Table]:
     tokens = (probe[None, :, None],) * 3 + (None,) * 4
     refusals = {
         "softmax": SOFTMAX.refusals((probe,), (-1, 1.0, probe.dtype)),
+        "cross_entropy, token_logprobs, linear_*": LOSS["cross_entropy"].refusals(
+            (probe, probe[:, 0].long(), None), (-100,)
+        ),
         "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
         "na*d_qk, na*d_av": QK[1].refusals((*tokens[:2], None, None), (1, 1, False)),
         "topk, topk_indices": TOPK.refusals((probe,), (2, -1, True, True)),

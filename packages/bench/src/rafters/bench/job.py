@@ -23,7 +23,8 @@ class Job(Protocol):
     def call(self, implementation: str) -> Call:
         """Ours or a baseline, as a function of the inputs. Its `detail`, if any, is reported. One
         that computes an equivalent function, but not the same, brings its own `oracle`, and one
-        whose Python loop is not plain its own `eager_timer`."""
+        whose Python loop is not plain its own `eager_timer`. One that `synchronizes` is timed
+        without a graph, and one that `overwrites_inputs` gets copies."""
 
     def kernel(self, backend: str) -> str:
         """The full name of what `backend` runs. Raises ValueError if it refuses the inputs."""

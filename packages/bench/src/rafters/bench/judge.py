@@ -10,8 +10,9 @@ from rafters.bench.accuracy import relative_error, tolerance
 from rafters.bench.baselines import CEILING_CALLS, why_missing
 from rafters.bench.job import Bounded, Exact, Job, PartlyChecked, UnsupportedError
 from rafters.bench.results import Measurement
-from rafters.bench.timer import Call, Inputs, tensors_of
+from rafters.bench.timer import Call, Inputs, inputs_for, tensors_of
 from rafters.bench.workload import (
+    ALL_CEILINGS,
     DENSE_CEILING,
     DENSE_FLOPS,
     OURS,
@@ -62,8 +63,10 @@ class Judge:
         except UnsupportedError as refusal:
             return Measurement(name, "refused", str(refusal)), None
 
-        if name == DENSE_CEILING:  # it does other work, so there is no oracle
-            return Measurement(name, "ok", work=DENSE_FLOPS), call
+        if name in ALL_CEILINGS:  # it does other work, so there is no oracle
+            return Measurement(
+                name, "ok", work=DENSE_FLOPS if name == DENSE_CEILING else work
+            ), call
         kernel = kernel or getattr(call, "detail", "")
         if self._is_trusting:
             return Measurement(name, "ok", kernel, work), call
@@ -71,8 +74,8 @@ class Judge:
         # First, so that their temporaries and the results do not need memory at once.
         check = self._check
         oracle = tensors_of(call.oracle()) if hasattr(call, "oracle") else self._oracle
-        call(*job.inputs)  # compiles
-        results, extra_bytes = _with_extra_memory(call, job.inputs)
+        call(*inputs_for(call, job.inputs))  # compiles
+        results, extra_bytes = _with_extra_memory(call, inputs_for(call, job.inputs))
         error, fault = check(results, oracle, is_ours(name))
         if fault:
             return Measurement(name, "wrong", fault, error=error), None
@@ -96,7 +99,9 @@ def _within_tolerance(job: Job, usual_oracle: Inputs) -> Check:
 
     def check(results: Inputs, oracle: Inputs, ours: bool) -> tuple[float | None, str | None]:
         error = error_of(part(results), oracle)
-        bound = promised if ours else max(promised, _BASELINE_TOLERANCE)
+        bound = (
+            promised if ours else max(promised, _BASELINE_TOLERANCE, tolerance(0, results[0].dtype))
+        )
         fault = f"error {error:.2g}, allowed {bound:.2g}" if error > bound else None
         return error if error < math.inf else None, fault
 
@@ -110,4 +115,4 @@ def _with_extra_memory(call: Call, inputs: Inputs) -> tuple[Inputs, int | None]:
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = tensors_of(call(*inputs))
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    return results, peak - before - sum(x.nbytes for x in results)
+    return results, max(peak - before - sum(x.nbytes for x in results), 0)

@@ -127,7 +127,7 @@ def _in_turns(
             measurements[name], call = judge.examine(name, work)
             if call is None:
                 continue
-            timers[name] = _timer_of(call, rotation)
+            timers[name] = _timer_of(call, [timer.inputs_for(call, x) for x in rotation])
             if hasattr(call, "eager_timer"):
                 eager_timers[name] = call.eager_timer()
             elif workload.eager:
@@ -140,6 +140,8 @@ def _in_turns(
 
     if series.rest_seconds:
         timers = {name: Rested(own, series.rest_seconds) for name, own in timers.items()}
+    if seconds := series.sustained_seconds:
+        timers = {name: timer.Sustained(own, seconds) for name, own in timers.items()}
     for name, taken in timer.interleave(timers, samples).items():
         measurements[name].samples = _rounded(taken)
     for name, taken in timer.interleave(eager_timers, samples).items():

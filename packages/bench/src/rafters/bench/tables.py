@@ -12,6 +12,7 @@ from rafters.bench.workload import (
     ALL_CEILINGS,
     DENSE_CEILING,
     OURS,
+    PRODUCTS_CEILING,
     READ_CEILINGS,
     is_baseline,
     is_ours,
@@ -103,7 +104,7 @@ def headline(chosen: list[SeriesResult]) -> Table:
             _time(ours) + " (torch)" * ours.is_delegated,
             _number(case.speedup(ours), ".2f", "x"),
             f"{case.share(ours):.0%} of a {_ceiling_name(series)}"
-            if series.has_ceiling and DENSE_CEILING not in series.implementations
+            if series.has_ceiling and series.unit == "GB/s"
             else f"{_rate(series, ours)} {series.unit}",
         ]
         for series in chosen
@@ -228,6 +229,8 @@ def remarks(series: SeriesResult) -> list[str]:
 def _ceiling_name(series: SeriesResult) -> str:
     if DENSE_CEILING in series.implementations:
         return "dense"
+    if PRODUCTS_CEILING in series.implementations:
+        return "products'"
     return "read" if READ_CEILINGS[0] in series.implementations else "copy"
 
 

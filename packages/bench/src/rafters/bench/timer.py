@@ -34,6 +34,11 @@ def tensors_of(result: Result) -> tuple[torch.Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def inputs_for(call: Call, inputs: Inputs) -> Inputs:
+    """Copies, if it would spoil them for the others."""
+    return tuple(x.clone() for x in inputs) if hasattr(call, "overwrites_inputs") else inputs
+
+
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
@@ -88,7 +93,8 @@ def _device_seconds(run: Callable[[], object], is_long: bool) -> float:
 
 
 class DeviceTimer:
-    """GPU time: events around a replayed graph of calls, or around plain calls if they are long."""
+    """GPU time: events around a replayed graph of calls, or around plain calls if they are long or
+    wait for the GPU."""
 
     def __init__(self, call: Call, copies: Sequence[Inputs]) -> None:
         self._count, self._is_long = len(copies), False
@@ -96,7 +102,7 @@ class DeviceTimer:
         self._run()
         estimate = self.sample()
         self._is_long = estimate > _LONG_SECONDS
-        if not self._is_long:
+        if not self._is_long and not hasattr(call, "synchronizes"):
             calls = clamp(math.ceil(_SAMPLE_SECONDS / estimate), 1, _MAX_CALLS)
             self._count = round_up(calls, len(copies))
             graph = torch.cuda.CUDAGraph()
@@ -122,6 +128,24 @@ class Rested:
     def sample(self) -> float:
         time.sleep(self._seconds)
         return self._timer.sample()
+
+
+class Sustained:
+    """A timer that runs for a while before each sample, and as long for it. So the clocks are those
+    of its own power draw, and not of the previous timer's."""
+
+    def __init__(self, timer: Timer, seconds: float) -> None:
+        self._timer, self._seconds = timer, seconds
+
+    def sample(self) -> float:
+        self._mean()
+        return self._mean()
+
+    def _mean(self) -> float:
+        end, taken = time.perf_counter() + self._seconds, [self._timer.sample()]
+        while time.perf_counter() < end:
+            taken.append(self._timer.sample())
+        return sum(taken) / len(taken)
 
 
 class WallTimer:

@@ -17,7 +17,9 @@ DENSE_CEILING = "cudnn dense"
 """That of a large window's backward: the rate of cuDNN's backward without a window."""
 DENSE_TOKENS, DENSE_CHANNELS = 16_384, 2048  # the latter of all heads, as FlashAttention-3 has them
 DENSE_FLOPS = 10 * DENSE_TOKENS**2 * DENSE_CHANNELS  # five products
-ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS, DENSE_CEILING)
+PRODUCTS_CEILING = "bare products"
+"""That of a linear layer's loss: cuBLAS's products of the forward and the backward, alone."""
+ALL_CEILINGS = (*CEILINGS, *READ_CEILINGS, DENSE_CEILING, PRODUCTS_CEILING)
 HOST, FIRST_CALL = "host", "first-call"
 """The name of each suite's series for the host's cost, and the suite of `rafters first-call`."""
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -82,6 +84,8 @@ class Series:
     device: Device = "cuda"
     rest_seconds: float = 0.0
     """Idle time before each sample, so that one's power draw does not lower the next's clocks."""
+    sustained_seconds: float = 0.0
+    """Instead, each runs for so long before a sample, as it would in training."""
     seed: int | None = None
     """Set if the workloads were drawn at random."""
     floor: Callable[[Workload, float], float] | None = None

@@ -1,5 +1,6 @@
 """A small call of each operator, and what PyTorch and the rivals offer in its place."""
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from rafters.attention import na2d
 from rafters.bench.timer import Call, Inputs
 from rafters.linalg import hadamard_matrix, hadamard_transform, matmul
 from rafters.selection import topk, topk_indices
-from rafters.softmax import softmax
+from rafters.softmax import cross_entropy, softmax
 
 _Shapes = Sequence[tuple[int, ...]]
 _SIDES = 36
@@ -53,6 +54,11 @@ def _dense_hadamard(like: Tensor) -> Call:
     return lambda x: torch.matmul(x, matrix)
 
 
+@functools.cache
+def _targets(rows: int, device: torch.device) -> Tensor:
+    return torch.arange(rows, device=device) % 256
+
+
 def _natten(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out: Tensor = importlib.import_module("natten").na2d(q, k, v, 7)
     return out
@@ -68,6 +74,11 @@ SMALL_CALLS = {
     "softmax": SmallCall(
         lambda backend: lambda x: softmax(x, backend=backend),
         lambda _: lambda x: torch.softmax(x, -1),
+        _rows(256),
+    ),
+    "cross_entropy": SmallCall(
+        lambda backend: lambda x: cross_entropy(x, _targets(len(x), x.device), backend=backend),
+        lambda _: lambda x: torch.nn.functional.cross_entropy(x, _targets(len(x), x.device)),
         _rows(256),
     ),
     "topk": SmallCall(

@@ -78,7 +78,8 @@ class _Loop:
         call, inputs = self._call, tuple(map(self._layout, inputs)) if self._layout else inputs
         if not self._job.is_gradient:
             return call, inputs
-        grad = tensors_of(call(*inputs))[0].flip(0, -1)
+        result = tensors_of(call(*inputs))[0]
+        grad = result.flip(0, -1) if result.ndim else result.clone()
         leaves = tuple(x.detach().requires_grad_() for x in inputs)
         return lambda *leaves: torch.autograd.grad(call(*leaves), leaves, grad), leaves
 

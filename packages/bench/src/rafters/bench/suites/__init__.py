@@ -8,6 +8,7 @@ from rafters.bench.host.series import host_series
 from rafters.bench.suites.attention import drawn as drawn_attention
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.hadamard import series as hadamard
+from rafters.bench.suites.loss import series as loss
 from rafters.bench.suites.matmul import drawn as drawn_matmul
 from rafters.bench.suites.matmul import series as matmul
 from rafters.bench.suites.softmax import drawn as drawn_softmax
@@ -22,6 +23,7 @@ SUITES: dict[str, tuple[Series, ...]] = {
     "topk": (*topk.SERIES, host_series("topk", "topk")),
     "hadamard": (*hadamard.SERIES, host_series("hadamard", "hadamard_transform")),
     "matmul": (*matmul.SERIES, host_series("matmul", "matmul")),
+    "loss": (*loss.SERIES, host_series("loss", "cross_entropy")),
 }
 DISTRIBUTIONS = {
     "softmax": drawn_softmax.DISTRIBUTION,

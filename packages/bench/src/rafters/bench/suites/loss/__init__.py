@@ -1,0 +1,3 @@
+"""The suite of cross-entropy and log-probabilities."""
+
+PACKAGE = "rafters.softmax.loss"
