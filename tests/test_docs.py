@@ -123,6 +123,12 @@ def test_the_softmax_example_runs():
     assert names["logits"].grad[:, 0].min() > 0.9
 
 
+def test_the_loss_example_runs():
+    names = run_example("docs/loss.md")
+    assert names["same_loss"].item() == pytest.approx(names["loss"].item())
+    assert names["head"].weight.grad.any()
+
+
 @pytest.mark.exhaustive
 def test_the_migration_example_runs():
     """In a process of its own, as it changes what `import natten` finds."""
@@ -197,6 +203,7 @@ def test_the_matmul_example_runs():
     ("topic", "operator"),
     [
         ("softmax", "softmax"),
+        ("loss", "cross_entropy"),
         ("attention", "na2d"),
         ("attention", "na2d_qk"),
         ("selection", "topk"),
