@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rafters import softmax  # as a module: asv also runs this on commits without the losses
 from rafters.attention import na2d
 from rafters.bench.timer import Call, Inputs
 from rafters.linalg import hadamard_matrix, hadamard_transform, matmul
 from rafters.selection import topk, topk_indices
-from rafters.softmax import cross_entropy, softmax
 
 _Shapes = Sequence[tuple[int, ...]]
 _SIDES = 36
@@ -72,12 +72,14 @@ def _sgl_kernel(x: Tensor) -> Tensor:
 
 SMALL_CALLS = {
     "softmax": SmallCall(
-        lambda backend: lambda x: softmax(x, backend=backend),
+        lambda backend: lambda x: softmax.softmax(x, backend=backend),
         lambda _: lambda x: torch.softmax(x, -1),
         _rows(256),
     ),
     "cross_entropy": SmallCall(
-        lambda backend: lambda x: cross_entropy(x, _targets(len(x), x.device), backend=backend),
+        lambda backend: (
+            lambda x: softmax.cross_entropy(x, _targets(len(x), x.device), backend=backend)
+        ),
         lambda _: lambda x: torch.nn.functional.cross_entropy(x, _targets(len(x), x.device)),
         _rows(256),
     ),
