@@ -86,6 +86,11 @@ def missing_feature(problem: BaseProblem, *features: Feature) -> str | None:
     return None
 
 
+def too_many_rows(most: int) -> Callable[[Any], str | None]:
+    """The refusal of a kernel whose grid grows with a problem's `rows`."""
+    return lambda p: f"it takes up to {most} rows, not {p.rows}" if p.rows > most else None
+
+
 def family_of(name: str) -> str:
     return name.partition(".")[0]
 

@@ -1,16 +1,12 @@
 """Which kernel serves which input. "auto" takes the first row that serves it and is preferred."""
 
-from rafters.core.backend import TORCH, imported_on_use, kernel_row
+from rafters.core.backend import TORCH, imported_on_use, kernel_row, too_many_rows
 from rafters.core.device import MAX_BLOCKS
 from rafters.core.tuning import tuning
 from rafters.selection.cuda import cluster, network, radix, resident, stream, warp
 from rafters.selection.problem import Order, Problem
 
-
-def _too_many_rows(problem: Problem) -> str | None:
-    if problem.rows > MAX_BLOCKS:
-        return f"it takes up to {MAX_BLOCKS} rows, not {problem.rows}"
-    return None
+_too_many_rows = too_many_rows(MAX_BLOCKS)
 
 
 def _cuda_refusal(problem: Problem) -> str | None:

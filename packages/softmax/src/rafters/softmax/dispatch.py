@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 
-from rafters.core.backend import TORCH, Backend, imported_on_use, kernel_row
+from rafters.core.backend import TORCH, Backend, imported_on_use, kernel_row, too_many_rows
 from rafters.core.device import MAX_BLOCKS, MAX_CLUSTER
 from rafters.softmax.cuda import block, box, cluster, columns, grid, online, three_pass, tile, warp
 from rafters.softmax.problem import Problem
 from rafters.softmax.triton.launch import fused_refusal
 
-
-def _too_many_rows(problem: Problem) -> str | None:
-    if problem.rows > MAX_BLOCKS // MAX_CLUSTER:
-        return f"it takes up to {MAX_BLOCKS // MAX_CLUSTER} rows, not {problem.rows}"
-    return None
+_too_many_rows = too_many_rows(MAX_BLOCKS // MAX_CLUSTER)
 
 
 def _triton(name: str, refusal: Callable[[Problem], str | None]) -> Backend[Problem]:

@@ -68,6 +68,13 @@ def scratch_for(partials: int) -> TensorSpec:
     return TensorSpec.contiguous("partials", torch.int64, (partials,))
 
 
+def scale_fields(scale: float) -> list[Field]:
+    """Those of a `SoftmaxScale` in <rafters/rows/partial.cuh>, as the member `scale`."""
+    fp32 = 0.0 if needs_fp64(scale) else scale
+    exp2_factor = 2 * math.log2(math.e) * fp32
+    return f64(scale={"fp64": scale}) + f32(scale={"fp32": fp32, "exp2_factor": exp2_factor})
+
+
 def launch(
     problem: Problem,
     name: str,
@@ -103,12 +110,10 @@ def launch(
         "REGISTERS": REGISTERS,
     }
     inputs = {f"inputs[{t}]": x for t, x in enumerate(tensors[:-1])}
-    fp32 = 0.0 if needs_fp64(scale) else scale
     arguments = (
         i64(rows=problem.rows, width=problem.width, sizes=problem.output.batch_sizes)
         + i64(strides=[x.row_strides for x in tensors])
-        + f64(scale={"fp64": scale})
-        + f32(scale={"fp32": fp32, "exp2_factor": 2 * math.log2(math.e) * fp32})
+        + scale_fields(scale)
         + u32(splits=splits, chunk=chunk, phases=phases, max_polls=max_polls)
         + [(f"own.{path}", code, values) for path, code, values in own]
     )

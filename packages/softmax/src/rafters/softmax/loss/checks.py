@@ -35,13 +35,14 @@ def _scale(name: str, value: Any) -> float:
     return _number(name, value, 1 / _LARGEST_SCALE, _LARGEST_SCALE, "2^-60 to 2^60")
 
 
-def _checked(options: Options) -> tuple[Any, ...]:
+def _checked(given: Sequence[Any]) -> Options:
+    options = Options(*given)
     if options.reduction not in ("none", "mean", "sum"):
         raise ValueError(f"reduction={options.reduction!r} is unknown; use 'none', 'mean' or 'sum'")
     ignore_index = int(checked_int("ignore_index", options.ignore_index))
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index={ignore_index} does not fit in int64")
-    return (
+    return Options(
         ignore_index,
         options.reduction,
         _number("label_smoothing", options.label_smoothing, 0, 1, "0 to 1"),
@@ -107,7 +108,7 @@ def _check_class_weight(
 def check_forward(
     kind: Kind, logits: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
 ) -> tuple[Any, ...]:
-    first, options = ("logits", logits), Options(*_checked(Options(*rest)))
+    first, options = ("logits", logits), _checked(rest)
     _check_rows(kind, first, target)
     _check_class_weight("weight", weight, first, options.first_class, logits.shape[-1])
     if kind != "logit_statistics":
@@ -143,7 +144,7 @@ def check_fused(*arguments: Any) -> tuple[Any, ...]:
 
 def check_linear(kind: Kind, *arguments: Any) -> tuple[Any, ...]:
     x, weight, target, bias, class_weight = arguments[:5]
-    first, options = ("x", x), Options(*_checked(Options(*arguments[5:])))
+    first, options = ("x", x), _checked(arguments[5:])
     _check_rows(kind, first, target)
     check_tensor("weight", weight, [x.dtype])
     classes = weight.shape[0] if weight.ndim else 1

@@ -23,7 +23,7 @@ from rafters.softmax.loss.rescale import rescaled
 _LEAST_BYTES = 32 * 2**20  # fewer stay in L2, and the host's time counts for more
 
 
-def is_faster(tensors: tuple[Any, ...], options: Options, backend: str) -> bool:
+def is_faster(tensors: tuple[Any, ...], options: tuple[Any, ...], backend: str) -> bool:
     """The arguments are unchecked. Under a compiler, the backward could not skip its pass. In
     float16 the gradient would underflow without the loss's scale."""
     logits, target, weight = tensors
@@ -38,11 +38,11 @@ def is_faster(tensors: tuple[Any, ...], options: Options, backend: str) -> bool:
     gpu, row_bytes = planned_gpu(logits), logits.shape[-1] * logits.itemsize
     is_held = gpu is not None and logits.stride(-1) == 1 and row_bytes <= most_held_bytes(gpu)
     # With any other option, the second derivative would need the logits.
-    is_plain = options == Options(options.ignore_index, "mean")
+    is_plain = options == Options(ignore_index=options[0], reduction="mean")
     return is_held and is_plain and backend in (AUTO, "cuda", "cuda.rows")
 
 
-def mean(tensors: tuple[Any, ...], options: Options, backend: str) -> Tensor:
+def mean(tensors: tuple[Any, ...], options: tuple[Any, ...], backend: str) -> Tensor:
     checked = Options(*checks.check_forward("cross_entropy", *tensors, *options))
     loss: Tensor = _Mean.apply(*tensors, checked, backend)[0]  # type: ignore[no-untyped-call]
     return loss

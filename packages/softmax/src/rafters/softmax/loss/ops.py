@@ -56,8 +56,8 @@ def cross_entropy(
     check_no_gradient(_CONSTANT, weight=weight)
     options = (ignore_index, reduction, label_smoothing, z_loss, 1.0, softcap, 0, inplace_backward)
     tensors = logits, target, weight
-    if one_pass.is_faster(tensors, Options(*options), backend):
-        return one_pass.mean(tensors, Options(*options), backend)
+    if one_pass.is_faster(tensors, options, backend):
+        return one_pass.mean(tensors, options, backend)
     return _from_logits("cross_entropy", tensors, options, backend)[0]
 
 

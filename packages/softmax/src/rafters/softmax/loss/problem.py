@@ -48,14 +48,11 @@ class Problem(BaseProblem):
         return self.logits.shape[-1]
 
     @property
-    def reduces(self) -> bool:
-        return "loss" in self.tensors and not self.backward and self.options.reduction != "none"
-
-    @property
     def terms(self) -> TensorSpec | None:
         """Scratch memory for each row's loss and target weight, which a reduction sums."""
-        shape = (self.rows, 2)
-        return TensorSpec.contiguous("terms", torch.float32, shape) if self.reduces else None
+        if self.kind != "cross_entropy" or self.backward or self.options.reduction == "none":
+            return None
+        return TensorSpec.contiguous("terms", torch.float32, (self.rows, 2))
 
     def sums(self) -> list[tuple[TensorSpec, TensorSpec | None]]:
         """For each launch of a reduction: the pairs that it reads, and those that its blocks write.

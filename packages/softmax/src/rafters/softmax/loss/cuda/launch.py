@@ -1,12 +1,11 @@
 """Launches rows.cu, and sum.cu for a reduction."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from rafters.core.arguments import Field, f32, f64, i64, u32
+from rafters.core.arguments import Field, f32, i64, u32
 from rafters.core.backend import gpu
 from rafters.core.compiler import Setting
 from rafters.core.device import MAX_BLOCKS, MAX_THREADS, WARP, Gpu
@@ -15,6 +14,7 @@ from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 from rafters.core.tuning import tuning
+from rafters.softmax.cuda.launch import scale_fields
 from rafters.softmax.loss.problem import POINTERS, STRIDED, Problem
 
 _LINE_PACKS = 8
@@ -99,18 +99,13 @@ def _split(problem: Problem, pack: int, is_ragged: bool) -> _Split:
 def _fields(problem: Problem, split: _Split, pack: int) -> list[Field]:
     """Those of `Arguments` in arguments.cuh."""
     options, logits, weight = problem.options, problem.logits, problem.tensors.get("weight")
-    scale, softcap, smoothing = (
-        1 / options.temperature,
-        options.softcap or 1.0,
-        options.label_smoothing,
-    )
+    softcap, smoothing = options.softcap or 1.0, options.label_smoothing
     return (
         i64(rows=problem.rows, classes=problem.classes, first_class=options.first_class)
         + i64(ignore_index=options.ignore_index, weight_stride=weight.strides[0] if weight else 0)
         + i64(sizes=logits.batch_sizes)
         + i64(strides=[problem.tensors.get(name, logits).row_strides for name in STRIDED])
-        + f64(scale={"fp64": scale})
-        + f32(scale={"fp32": scale, "exp2_factor": 2 * math.log2(math.e) * scale})
+        + scale_fields(1 / options.temperature)
         + f32(softcap=softcap, inverse_softcap=1 / softcap, target_share=1 - smoothing)
         + f32(class_share=smoothing / problem.classes, z_loss=options.z_loss)
         + u32(splits=split.splits or 1, chunk=split.held_packs * pack)

@@ -17,7 +17,7 @@ from torch.nn.functional import linear
 from rafters.core.autocast import without_autocast
 from rafters.core.backend import Backend, BaseProblem
 from rafters.core.device import gpu_of
-from rafters.core.operator import Operator, observers
+from rafters.core.operator import Operator, observers, tensor_names
 from rafters.core.tracing import PLAIN_TYPES
 from rafters.softmax.loss import checks, dispatch, reference
 from rafters.softmax.loss.linear import products
@@ -122,7 +122,7 @@ def _register(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], **rest: Any
 ) -> Operator[Problem]:
     """Each row of its table runs the same products, around that row's kernels."""
-    count = schema.partition("->")[0].count("Tensor")
+    count = len(tensor_names(schema))
 
     def describe(x: Tensor, *others: Any) -> Problem:
         dtypes = [t.dtype for t in (x, others[3]) if t is not None]
