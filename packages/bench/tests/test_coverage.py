@@ -10,6 +10,7 @@ from harness import DEVICE
 from rafters.bench import runner, suites, tables
 from rafters.bench.job import job_of
 from rafters.bench.judge import Judge
+from suite_checks import assert_timed_and_checked
 
 SMALL = {
     "softmax/variants_backward": {"shape": [3, 70]},
@@ -36,15 +37,7 @@ def test_every_suite_has_a_backward():
 
 @pytest.mark.parametrize("name", SMALL)
 def test_a_backward_is_timed_and_checked(name, monkeypatch):
-    series, workload = find(name, **SMALL[name])
-    case = runner.measure_case(series, workload, 1)
-    assert {(m.status, len(m.samples)) for m in case.measurements} == {("ok", 1)}
-
-    job = job_of(series, workload)
-    judge, right = Judge(job), job.call("rafters")
-    assert judge.examine("rafters")[0].status == "ok"
-    monkeypatch.setattr(job, "call", lambda _: lambda grad, *rest: right(grad.flip(0), *rest))
-    assert judge.examine("rafters")[0].status == "wrong"
+    assert_timed_and_checked(*find(name, **SMALL[name]), monkeypatch)
 
 
 @pytest.mark.parametrize(

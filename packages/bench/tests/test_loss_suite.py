@@ -7,9 +7,9 @@ import pytest
 from harness import DEVICE
 from rafters.bench import runner, suites
 from rafters.bench.job import job_of
-from rafters.bench.judge import Judge
 from rafters.bench.suites.loss import job as loss
 from rafters.bench.workload import PRODUCTS_CEILING, is_baseline
+from suite_checks import assert_timed_and_checked
 
 SERIES = [series for series in suites.select(["loss"], "cuda") if series.name != "host"]
 KINDS = {
@@ -30,15 +30,7 @@ def small(series, workload):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_timed_and_checked(kind, monkeypatch):
     monkeypatch.setattr(loss, "_ORACLE_LOGITS", 1500)
-    series, workload = small(*KINDS[kind])
-    case = runner.measure_case(series, workload, 1)
-    assert {(m.status, len(m.samples)) for m in case.measurements} == {("ok", 1)}
-
-    job = job_of(series, workload)
-    judge, right = Judge(job), job.call("rafters")
-    assert judge.examine("rafters")[0].status == "ok"
-    monkeypatch.setattr(job, "call", lambda _: lambda x, *rest: right(x.flip(0), *rest))
-    assert judge.examine("rafters")[0].status == "wrong"
+    assert_timed_and_checked(*small(*KINDS[kind]), monkeypatch)
 
 
 def test_a_rival_that_overwrites_its_logits_gets_copies(monkeypatch):

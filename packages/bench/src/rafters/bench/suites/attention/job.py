@@ -77,18 +77,17 @@ class Job:
             optional["additional_keys"] = normal(batch, additional_keys, heads, dim)
             optional["additional_values"] = normal(batch, additional_keys, heads, value_dim)
         self._optional_names = tuple(optional)
+        self._bias_shape = optional["rpb"].shape if bias else None
         self.inputs += tuple(optional.values())
 
     def part(self, tensors: Inputs) -> Inputs:
         """The first head and the last. All of a video in float64 would outlast its timing."""
         ends = slice(None, None, max(self.inputs[0].shape[-2] - 1, 1))
-        optional = dict(zip(self._optional_names[::-1], self.inputs[::-1], strict=False))
-        bias_shape = optional["rpb"].shape if "rpb" in optional else None
 
         def cut(x: Tensor) -> Tensor:
             if x.dtype == torch.bool:  # the mask has no heads
                 return x
-            return x[ends] if x.shape == bias_shape else x[..., ends, :]
+            return x[ends] if x.shape == self._bias_shape else x[..., ends, :]
 
         return tuple(map(cut, tensors))
 
