@@ -5,8 +5,8 @@
 // warp holds a number for each pair of its whole box in registers. This is one of three passes:
 //
 //   Forward (WRITES_PIECES)  P, and then O = P V piece by piece.
-//   Queries                  dP = dO V^T, summed over the pieces; then P, dS and dQ. It saves P and
-//   dS. Keys (OWNS_KEYS too)     dK = dS^T Q, and then dV = P^T dO piece by piece.
+//   Queries                  dP = dO V^T over the pieces; then P and dS, which it saves, and dQ.
+//   Keys (OWNS_KEYS too)     dK = dS^T Q, and then dV = P^T dO piece by piece.
 //
 // In float32 the products and the issue of the copies bound it, and in 16 bits device memory.
 #include "statistics.cuh"
