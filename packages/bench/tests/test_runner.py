@@ -66,13 +66,15 @@ def test_a_refusal_is_no_fault():
 
 
 def test_timers_take_turns():
-    ticks = iter(range(6))
+    ticks = iter(range(16))
 
     class Counter:
         def sample(self):
             return next(ticks)
 
-    assert timer.interleave({"a": Counter(), "b": Counter()}, 3) == {"a": [0, 2, 4], "b": [1, 3, 5]}
+    taken = timer.interleave({"a": Counter(), "b": Counter()}, 8)
+    assert [x // 2 for x in taken["a"]] == [x // 2 for x in taken["b"]] == [*range(8)]
+    assert {x % 2 for x in taken["a"]} == {0, 1}
 
 
 def test_a_very_slow_sample_takes_fewer_turns(monkeypatch):

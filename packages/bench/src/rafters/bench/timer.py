@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import random
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -60,12 +61,13 @@ def copies_to_outrun_cache(bytes_per_call: int, device: torch.device) -> int:
 def interleave(timers: Mapping[Key, Timer], samples: int) -> dict[Key, list[float]]:
     """Samples in turns, so that a drift in clocks or load falls on all alike.
 
+    Each turn has a new order: at the power limit, a timer's clocks depend on the one before it.
     Very slow ones drop out early.
     """
     taken: dict[Key, list[float]] = {key: [] for key in timers}
-    spent = dict.fromkeys(timers, 0.0)
+    spent, order = dict.fromkeys(timers, 0.0), random.Random(0)
     for turn in range(samples):
-        for key, timer in timers.items():
+        for key, timer in order.sample([*timers.items()], len(timers)):
             if turn < _ENOUGH_SAMPLES or spent[key] < _ENOUGH_SECONDS:
                 start = time.perf_counter()
                 taken[key].append(timer.sample())
