@@ -11,8 +11,10 @@ from torch.testing import assert_close
 from harness import COMPILER, DEVICE, DTYPES, each, each_family, few_or_all, normal, peak_of
 from loss_checks import check, plain_cross_entropy, plain_token_logprobs, step, targets
 from rafters.core import explain, precompile
+from rafters.core.operator import forget_all_plans
 from rafters.softmax import cross_entropy, linear_cross_entropy, linear_token_logprobs
-from rafters.softmax.loss.linear import products
+from rafters.softmax.loss.linear import pieces
+from rafters.softmax.loss.linear.scatter import scatter_add
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 BF16, ON_GPU = torch.bfloat16, DEVICE == "cuda"
@@ -22,6 +24,10 @@ def layer(rows, features, classes, dtype):
     return normal(*rows, features, dtype=dtype), normal(
         classes, features, dtype=dtype
     ) / features**0.5
+
+
+def gradient(loss, own):
+    return torch.autograd.grad(loss(own.requires_grad_()), own)[0]
 
 
 @pytest.fixture
@@ -37,12 +43,14 @@ def cut(monkeypatch):
             "_LEAST_BLOCK": 8,
         }
         for name, value in changes.items():
-            monkeypatch.setattr(products, name, value)
+            monkeypatch.setattr(pieces, name, value)
+        forget_all_plans()
 
-    return limit
+    yield limit
+    forget_all_plans()
 
 
-@each_family
+@each(["cuda", "cuda.rows", "triton", "torch"])
 @pytest.mark.parametrize("seed", range(36 if ON_GPU else few_or_all(6, 36)))
 def test_random_options_in_pieces(seed, backend, cut):
     rng, dtype = random.Random(seed), DTYPES[seed // 2 % 3]
@@ -79,9 +87,7 @@ def test_random_options_in_pieces(seed, backend, cut):
 def test_the_weights_gradient_keeps_its_accuracy(features, most_rows, chunks, backend, cut):
     """Beside that of one product, in the root mean square."""
     (x, weight), target = layer((160,), features, 256, BF16), targets((160,), 256)
-
-    def gradient(loss, own):
-        return torch.autograd.grad(loss(own.requires_grad_()), own)[0]
+    target[::4] = 3  # a frequent class
 
     exact, whole = (
         gradient(lambda w: plain_cross_entropy(linear(x.to(w.dtype), w), target), own)
@@ -91,10 +97,38 @@ def test_the_weights_gradient_keeps_its_accuracy(features, most_rows, chunks, ba
     with explain() as calls:
         found = gradient(lambda w: linear_cross_entropy(x, w, target, backend=backend), weight)
     assert sum(call.operator == "cross_entropy_fused_out" for call in calls) == chunks
-    assert (found - exact).norm() < (2 if chunks == 5 else 1.15) * (whole - exact).norm()
+    assert (found - exact).norm() < 1.15 * (whole - exact).norm()
 
 
-@each_family
+@each(["cuda.wgmma"])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "features", "classes"),
+    [(1, 1, 1), (129, 64, 256), (300, 520, 257), (5000, 72, 130_001), (20_000, 320, 70)],
+    ids=["least", "whole tile", "ragged", "runs of tiles", "few classes"],
+)
+def test_the_epilogue_agrees_with_the_kernels_on_stored_logits(
+    rows, features, classes, dtype, backend
+):
+    """Small integers make both products exact."""
+    x, weight, bias = (
+        torch.randint(-2, 3, shape, device=DEVICE).to(dtype) / 2
+        for shape in ((rows, features), (classes, features), (classes,))
+    )
+    bias[1:300] = -torch.inf
+    tokens = targets((rows,), classes)
+    tokens[(tokens > 0) & (tokens < 300)], tokens[1:2] = 0, classes - 1
+
+    def on(name):
+        call = partial(linear_token_logprobs, tokens=tokens, temperature=1.5, backend=name)
+        return step(lambda x, weight, bias: call(x, weight, bias=bias), x, weight, bias)
+
+    for i, (found, expected) in enumerate(zip(on(backend), on("cuda.rows"), strict=True)):
+        bound = 2e-5 if i < 3 else 1e-2 * expected.abs().max().item()
+        assert_close(found, expected, rtol=1e-5, atol=bound)
+
+
+@each(["cuda.rows", "triton", "torch"])
 def test_very_many_rows_go_in_groups(backend, cut):
     trained, target = [*layer((100,), 8, 40, BF16), normal(40, dtype=BF16)], targets((100,), 40)
     cut(32 * 8 * 2)
@@ -107,6 +141,19 @@ def test_very_many_rows_go_in_groups(backend, cut):
         )
     pieces = {call.inputs.split(" int")[0] for call in calls if "logit_" in call.operator}
     assert pieces == {"bfloat16[32, 8]", "bfloat16[4, 40]"}
+
+
+@each(["cuda", "torch"])
+def test_target_terms_are_rounded_once(backend):
+    """Small integers make the float32 sums exact."""
+    x, out, factors = (
+        torch.randint(-8, 9, shape, device=DEVICE).to(BF16)
+        for shape in ((1100, 700), (90, 1100), (700,))
+    )
+    classes = (torch.rand(700, device=DEVICE) ** 4 * 90).long()
+    expected = out.float().index_add(0, classes, factors[:, None].float() * x.T).to(BF16)
+    scatter_add(out, classes, factors, x.T.masked_fill(factors[:, None] == 0, torch.nan), backend)
+    assert torch.equal(out, expected)
 
 
 @each_family
@@ -122,8 +169,9 @@ def test_each_row_has_its_own_upstream_gradient(backend):
 
 @each_family
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_an_ignored_row_may_hold_nan(reduction, backend):
-    (x, weight), target = layer((6,), 8, 50, BF16), targets((6,), 50)
+def test_an_ignored_row_may_hold_nan(reduction, backend, cut):
+    (x, weight), target = layer((20,), 24, 50, BF16), targets((20,), 50)
+    cut(8 * 64 * 2)
     target[2] = -100
     loss = partial(linear_cross_entropy, target=target, reduction=reduction, backend=backend)
     expected, x[2] = step(loss, x, weight), torch.nan
@@ -209,6 +257,9 @@ def test_precompile_sees_the_pieces():
     with precompile("H100") as calls:
         linear_cross_entropy(x, weight, torch.empty(9, dtype=torch.int64, device="meta")).backward()
     assert {call.kernel for call in calls if call.launches()} == {"cuda.rows", "cuda.rescale"}
+    with precompile("H100") as calls:
+        linear_token_logprobs(x, weight, torch.empty(9, dtype=torch.int64, device="meta"))
+    assert [call.kernel for call in calls if call.launches()] == ["cuda.wgmma"]
 
 
 @pytest.mark.gpu
@@ -220,6 +271,17 @@ def test_it_stays_within_a_gibibyte(reduction):
     torch.autograd.grad(loss().sum(), [x, weight])  # cuBLAS allocates its workspace once
     _, peak = peak_of(lambda: (loss().sum() / 3).backward())
     assert peak <= x.nbytes + weight.nbytes + 2**30
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_a_large_weights_gradient_is_as_accurate_as_one_products():
+    (x, weight), target = layer((16_384,), 2048, 151_936, BF16), targets((16_384,), 151_936)
+    found = gradient(lambda w: linear_cross_entropy(x, w, target), weight)
+    whole = gradient(lambda w: cross_entropy(linear(x, w), target), weight)
+    exact = gradient(lambda w: linear_cross_entropy(x.float(), w, target), weight.float())
+    print("error ratio", (found - exact).norm() / (whole - exact).norm())
+    assert (found - exact).norm() < 1.05 * (whole - exact).norm()
 
 
 @pytest.mark.exhaustive

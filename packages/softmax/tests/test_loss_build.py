@@ -10,6 +10,7 @@ from rafters import softmax
 from rafters.bench.kernels import calls_of, resource_usage
 from rafters.core import explain
 from rafters.softmax.loss import one_pass
+from rafters.softmax.loss.linear.scatter import scatter_add
 from rafters.softmax.loss.options import Options
 
 
@@ -30,6 +31,9 @@ def call_all(shapes, device, backend, **options):
         softmax.cross_entropy(logits, target, **both, **own).backward()
         if not options and backend == "cuda":
             one_pass.mean((logits, target, None), Options(-100, "mean"), backend).backward()
+            scatter_add(
+                weight.detach(), target % classes, x.detach()[:, 0].clone(), x.detach(), backend
+            )
         softmax.token_logprobs(logits * 1, target, inplace_backward=True, **both)[
             1
         ].sum().backward()
@@ -41,15 +45,15 @@ def compile_all(gpu):
     """Prints each kernel's name and its most bytes of spills. Triton must not be interpreting."""
     for backend in ("cuda", "triton"):
         calls = calls_of(lambda b=backend: call_all([(4096, 50_257)], "meta", b), gpu)
-        own = [call for call in calls if call.kernel == f"{backend}.rows"]
+        own = [call for call in calls if call.kernel.startswith(backend)]
         spills = [resource_usage(x.cubin())["STACK"] for call in own for x in call.launches()]
-        print(f"{backend}.rows", max(spills))
+        print(backend, max(spills))
 
 
 @pytest.mark.parametrize("gpu", ["H100", rarely("A100")])
 def test_every_kernel_compiles_without_spills(gpu):
     printed = run_python(__file__, gpu, TRITON_INTERPRET=None)
-    assert printed.split() == ["cuda.rows", "0", "triton.rows", "0"]
+    assert printed.split() == ["cuda", "0", "triton", "0"]
 
 
 @pytest.mark.gpu

@@ -56,6 +56,10 @@ class TensorSpec:
         return tuple(s * (size > 1) for size, s in zip(self.shape, self.strides, strict=True))
 
     @property
+    def is_contiguous(self) -> bool:
+        return self.steps == replace(self, strides=contiguous_strides(self.shape)).steps
+
+    @property
     def has_packed_rows(self) -> bool:
         """Whether the last axis is dense, and it and all other steps are multiples of 16 bytes."""
         *outer, column = self.steps

@@ -142,6 +142,12 @@ def check_fused(*arguments: Any) -> tuple[Any, ...]:
     return checked
 
 
+def check_statistics(x: Tensor, target: Tensor, **tensors: Tensor) -> None:
+    """A layer's, or their gradient."""
+    for name, own in tensors.items():
+        check_beside(name, own, (*target.shape, STATISTICS), [result_dtype(x)], ("x", x))
+
+
 def check_linear(kind: Kind, *arguments: Any) -> tuple[Any, ...]:
     x, weight, target, bias, class_weight = arguments[:5]
     first, options = ("x", x), _checked(arguments[5:])

@@ -7,6 +7,7 @@ Kind = Literal["cross_entropy", "token_logprobs", "logit_statistics"]
 
 STATISTICS = 5  # floats for each row
 
+LAYER_SCHEMA = "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? class_weight"
 SCHEMA = (
     "int ignore_index, str reduction, float label_smoothing, float z_loss, float temperature, "
     "float? softcap, SymInt first_class, bool inplace_backward"

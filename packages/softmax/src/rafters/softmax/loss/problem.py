@@ -66,17 +66,21 @@ class Problem(BaseProblem):
 
     @property
     def constants(self) -> dict[str, bool]:
-        """What the kernels of both languages are compiled for."""
-        smooths = self.options.label_smoothing > 0
-        return {
-            "FORWARD": self.forward,
-            "BACKWARD": self.backward,
-            "IS_LOSS": self.kind == "cross_entropy",
-            "IS_PART": self.kind == "logit_statistics",
-            "SMOOTHS": smooths,
-            "ENTROPY": self.kind != "cross_entropy" and not smooths,
-            "CAPPED": self.options.softcap is not None,
-        }
+        return constants(self.kind, self.options, self.forward, self.backward)
+
+
+def constants(kind: Kind, options: Options, forward: bool, backward: bool) -> dict[str, bool]:
+    """What the kernels of both languages are compiled for."""
+    smooths = options.label_smoothing > 0
+    return {
+        "FORWARD": forward,
+        "BACKWARD": backward,
+        "IS_LOSS": kind == "cross_entropy",
+        "IS_PART": kind == "logit_statistics",
+        "SMOOTHS": smooths,
+        "ENTROPY": kind != "cross_entropy" and not smooths,
+        "CAPPED": options.softcap is not None,
+    }
 
 
 def result_shapes(kind: Kind, rows: Sequence[int], reduction: str) -> dict[str, Sequence[int]]:

@@ -54,6 +54,7 @@ def statistics(
     weight: Tensor | None,
     options: Options,
     row_max: Tensor | None = None,
+    kind: Kind = "logit_statistics",
 ) -> Tensor:
     """Along a new last axis. A given `row_max` takes the place of the rows' own."""
     z, classes = _capped(logits, target, options), logits.shape[-1]
@@ -70,6 +71,8 @@ def statistics(
     if options.label_smoothing:
         w = _class_weights(z, weight, options)
         moment, weight_sum = (w * d).sum(-1), w.sum().expand_as(row_max)
+    elif kind == "cross_entropy":  # which needs no entropy
+        moment = weight_sum = torch.zeros_like(row_max)
     else:
         moment = (exps * torch.where(exps == 0, 0, d)).sum(-1)
         weight_sum = torch.zeros_like(row_max)
@@ -146,7 +149,7 @@ def reduced(
 def forward(kind: Kind, logits: Tensor, target: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     """What the operator returns: its results, then what its backward needs."""
     options = Options(*rest)
-    rows = statistics(logits, target, weight, options)
+    rows = statistics(logits, target, weight, options, kind=kind)
     if kind == "logit_statistics":
         return rows
     found = row_results(kind, rows, target, weight, logits.shape[-1], options)

@@ -27,12 +27,16 @@ class Problem(BaseProblem):
     factor: TensorSpec
 
 
+def cuda_or_torch(backend: str) -> str:
+    """For a step of the loss that has no Triton kernel."""
+    return AUTO if family_of(backend) in (AUTO, "cuda") else "torch"
+
+
 def rescaled(x: Tensor, factor: Tensor, backend: str) -> Tensor:
     """In place, unless another backward may follow, or a compiler plans the memory."""
     is_plain = is_eager(x, factor) or (x.is_meta and type(x) is Tensor)
     if is_plain and not is_graph_retained() and not torch.is_grad_enabled():
-        own = AUTO if family_of(backend) in (AUTO, "cuda") else "torch"
-        _RESCALE.call((factor, (x := x.detach().contiguous()).view(-1)), (), own)
+        _RESCALE.call((factor, (x := x.detach().contiguous()).view(-1)), (), cuda_or_torch(backend))
         return x
     return torch.mul(x, factor.view(1)).to(x.dtype)
 

@@ -5,6 +5,7 @@
 // tiles below one another, and each multicasts its part of B. Bound by the tensor cores, and in
 // long runs by the power that they draw.
 #include <rafters/pipeline.cuh>
+#include <rafters/raster.cuh>
 
 #include "box_store.cuh"
 #include "plain_accumulators.cuh"
@@ -50,17 +51,11 @@ struct alignas(SWIZZLE_ALIGNMENT) SharedStorage {
 
 using State = PipelineState<STAGES>;
 
-// Rasterization: tiles go down `group_m` rows before they go right, so that those which run
-// together find their operands in L2.
 __device__ inline TileCoord tile_of(u32 cluster_tile, const Arguments& arguments) {
   const u32 rows = arguments.cluster_rows, columns = arguments.tile_columns;
-  const u32 group_m = arguments.group_m;
   const u32 matrix = cluster_tile / (rows * columns), in_matrix = cluster_tile % (rows * columns);
-  const u32 first_row = in_matrix / (group_m * columns) * group_m;
-  const u32 height = min(group_m, rows - first_row);
-  const u32 in_group = in_matrix - first_row * columns;
-  const u32 row = (first_row + in_group % height) * CLUSTER + blockIdx.x % CLUSTER;
-  return {matrix, row * TILE_M, in_group / height * TILE_N};
+  const TileIndex tile = grouped_tile(in_matrix, rows, columns, arguments.group_m);
+  return {matrix, (tile.row * CLUSTER + blockIdx.x % CLUSTER) * TILE_M, tile.column * TILE_N};
 }
 
 // Rounded up to the unrolled loop. Beyond K, TMA reads zeros.

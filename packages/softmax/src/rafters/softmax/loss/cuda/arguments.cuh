@@ -1,7 +1,8 @@
 // The parameters of rows.cu. launch.py fills them, and problem.py has the settings.
 #pragma once
-#include <rafters/rows/partial.cuh>
 #include <rafters/rows/slice.cuh>
+
+#include "logit.cuh"
 
 // Those that a call lacks are null.
 struct Tensors {
@@ -18,8 +19,6 @@ struct Tensors {
 // The tensors that have `strides`. In a forward, OUT repeats LOGITS.
 enum { LOGITS, OUT, TARGET, STATISTICS, GRAD, GRAD_ENTROPY, GRAD_LSE, STRIDED };
 
-using Scale = SoftmaxScale<false>;
-
 struct Arguments {
   i64 rows, classes, first_class, ignore_index, weight_stride;
   i64 sizes[AXES];  // of the batch axes
@@ -32,12 +31,3 @@ struct Arguments {
   u32 chunk;         // columns that one of them holds at once
   u32 misalignment;  // of OUT, in elements
 };
-
-__device__ inline float capped(float x, const Arguments& args) {
-  return CAPPED ? args.softcap * tanhf(x * args.inverse_softcap) : x;
-}
-
-__device__ inline float class_weight(i64 column, const Tensors& tensors, const Arguments& args) {
-  if constexpr (!WEIGHTED) return 1;
-  return ld_global<1>(tensors.weight + (args.first_class + column) * args.weight_stride)[0];
-}

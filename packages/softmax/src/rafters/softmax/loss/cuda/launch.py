@@ -15,6 +15,7 @@ from rafters.core.layout import TensorSpec
 from rafters.core.symbolic import lift
 from rafters.core.tuning import tuning
 from rafters.softmax.cuda.launch import scale_fields
+from rafters.softmax.loss.options import Options
 from rafters.softmax.loss.problem import POINTERS, STRIDED, Problem
 
 _LINE_PACKS = 8
@@ -96,17 +97,23 @@ def _split(problem: Problem, pack: int, is_ragged: bool) -> _Split:
     return _Split(packs, WARP, threads, splits, tuned.registers[mode], line, holds_row)
 
 
+def logit_fields(options: Options) -> list[Field]:
+    """The members of `Arguments` that logit.cuh reads."""
+    softcap = options.softcap or 1.0
+    return scale_fields(1 / options.temperature) + f32(softcap=softcap, inverse_softcap=1 / softcap)
+
+
 def _fields(problem: Problem, split: _Split, pack: int) -> list[Field]:
     """Those of `Arguments` in arguments.cuh."""
     options, logits, weight = problem.options, problem.logits, problem.tensors.get("weight")
-    softcap, smoothing = options.softcap or 1.0, options.label_smoothing
+    smoothing = options.label_smoothing
     return (
         i64(rows=problem.rows, classes=problem.classes, first_class=options.first_class)
         + i64(ignore_index=options.ignore_index, weight_stride=weight.strides[0] if weight else 0)
         + i64(sizes=logits.batch_sizes)
         + i64(strides=[problem.tensors.get(name, logits).row_strides for name in STRIDED])
-        + scale_fields(1 / options.temperature)
-        + f32(softcap=softcap, inverse_softcap=1 / softcap, target_share=1 - smoothing)
+        + logit_fields(options)
+        + f32(target_share=1 - smoothing)
         + f32(class_share=smoothing / problem.classes, z_loss=options.z_loss)
         + u32(splits=split.splits or 1, chunk=split.held_packs * pack)
         + u32(misalignment=_misalignment(_aligned_to(problem)))

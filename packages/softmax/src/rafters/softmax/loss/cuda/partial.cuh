@@ -1,7 +1,7 @@
 // The online softmax's partial, with the further sums that entropy and label smoothing need.
 // reference.py defines them. Every merge has a fixed order, so a row's threads get the same bits.
 #pragma once
-#include "arguments.cuh"
+#include "logit.cuh"
 
 constexpr int MAX_WARPS = 16;  // of a block
 
@@ -31,6 +31,12 @@ struct alignas(16) Partial {
     row_sum += other.row_sum;
     if (ENTROPY || SMOOTHS) moment += other.moment;
     if (SMOOTHS) weight_sum += other.weight_sum;
+  }
+
+  __device__ void merge(Partial other, const Scale& scale) {
+    raise_max(fmaxf(row_max, other.row_max), scale);
+    other.raise_max(row_max, scale);
+    add(other);
   }
 
   // Over the LANES of a warp that share a row.
@@ -73,10 +79,7 @@ struct WarpPartials {
     Partial all = lane_index() < count ? partials[lane_index()] : Partial();
 #pragma unroll 1
     for (int i = lane_index() + WARP; CLUSTER > 2 && i < count; i += WARP) {
-      Partial other = partials[i];
-      all.raise_max(fmaxf(all.row_max, other.row_max), scale);
-      other.raise_max(all.row_max, scale);
-      all.add(other);
+      all.merge(partials[i], scale);
     }
     all.warp_reduce(scale);
     return all;

@@ -1,12 +1,7 @@
 // What is computed once for a row: its results, and the coefficients of its gradient.
 #pragma once
+#include "arguments.cuh"
 #include "partial.cuh"
-
-// With d = (z - row_max) / temperature, the gradient of a capped logit z of class weight w is
-// exp(d) (of_exp + of_moment d) + of_weight w, and at the target `of_target` more.
-struct Coefficients {
-  float of_exp, of_moment = 0, of_weight = 0, of_target;
-};
 
 struct Row {
   const Tensors& tensors;
@@ -67,8 +62,7 @@ struct Row {
     Coefficients c;
     if constexpr (IS_PART) {
       const auto of = [&](int statistic) { return tensors.grad[at.offset(GRAD, statistic)]; };
-      (SMOOTHS ? c.of_weight : c.of_moment) = of(3) * scale;
-      c.of_exp = of(1) * scale + c.of_moment, c.of_target = of(2);
+      c = Coefficients::of_statistics(of, scale);
     } else if constexpr (IS_LOSS) {
       float grad = grad_loss * scale;
       if (tensors.total_weight) grad /= *tensors.total_weight;

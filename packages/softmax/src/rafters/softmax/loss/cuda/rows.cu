@@ -64,14 +64,8 @@ struct Columns {
       if (!HOLDS_ROW) x = slice.load({tensors.logits});
       const int target = min(u64(row.target_column - first), u64(args.chunk));
       slice.store(out, [&](int i) {
-        const float z = capped(x(0, i), args);
-        float factor = c.of_exp, rest = slice.column(i) == target ? c.of_target : 0;
-        // Below -128 the exponential is 0, and must not meet an infinity.
-        if (ENTROPY) factor += c.of_moment * fmaxf(args.scale.shifted(z, row.row_max), -128);
-        if (SMOOTHS) rest += c.of_weight * weight(slice, first, i);
-        const float gradient = fmaf(args.scale.exp_shifted(z, row.row_max), factor, rest);
-        const float tanh = z * args.inverse_softcap;
-        return CAPPED ? gradient * (1 - tanh * tanh) : gradient;
+        const bool is_target = slice.column(i) == target;
+        return c.gradient(x(0, i), row.row_max, is_target, weight(slice, first, i), args);
       });
     });
   }

@@ -6,7 +6,7 @@ the gradients for an upstream gradient of 1.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,22 +15,28 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from rafters.core.autocast import without_autocast
-from rafters.core.backend import Backend, BaseProblem
+from rafters.core.backend import AUTO, Backend, BaseProblem, choose
 from rafters.core.device import gpu_of
+from rafters.core.inspection import planned_gpu
+from rafters.core.layout import TensorSpec
 from rafters.core.operator import Operator, observers, tensor_names
+from rafters.core.symbolic import lift
 from rafters.core.tracing import PLAIN_TYPES
 from rafters.softmax.loss import checks, dispatch, reference
-from rafters.softmax.loss.linear import products
-from rafters.softmax.loss.options import SCHEMA, STATISTICS, Kind, Options
+from rafters.softmax.loss.cuda import wgmma
+from rafters.softmax.loss.linear import epilogue, products
+from rafters.softmax.loss.linear.pieces import Sizes
+from rafters.softmax.loss.options import LAYER_SCHEMA, SCHEMA, STATISTICS, Kind, Options
 from rafters.softmax.loss.rescale import rescaled
 
-_INPUTS = "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? class_weight"
 _COUNT, _OPTIONS = 5, len(Options._fields)
 
 
 @dataclass(frozen=True)
 class Problem(BaseProblem):
     options: tuple[Any, ...]
+    rows: int
+    weight: TensorSpec
 
 
 def _layer(backend: str, *arguments: Any) -> products.Layer:
@@ -121,13 +127,14 @@ def _all_flops(*arguments: Any) -> int:
 def _register(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], **rest: Any
 ) -> Operator[Problem]:
-    """Each row of its table runs the same products, around that row's kernels."""
+    """Each row of its table runs the steps of products.py, with that row's kernels."""
     count = len(tensor_names(schema))
 
     def describe(x: Tensor, *others: Any) -> Problem:
         dtypes = [t.dtype for t in (x, others[3]) if t is not None]
         found = {"device": x.device, "gpu": gpu_of(x.device), "inputs": (), "results": ()}
-        return Problem(others[count - 1 :], dtypes=dtypes, empty=False, **found)  # type: ignore[arg-type]
+        given = others[count - 1 :], others[1].numel(), TensorSpec.of("weight", others[0])
+        return Problem(*given, dtypes=dtypes, empty=False, **found)  # type: ignore[arg-type]
 
     def plan(backend: str, problem: Problem) -> Callable[..., Any]:
         def call(*tensors: Any) -> Any:
@@ -138,10 +145,27 @@ def _register(
 
     def fake_or_planned(x: Tensor, *others: Any) -> Any:
         """`precompile` must see the calls on the pieces."""
-        is_planned = observers and type(x) in PLAIN_TYPES
-        return run("auto", x, *others) if is_planned else fake(x, *others)
+        if not observers or type(x) not in PLAIN_TYPES:
+            return fake(x, *others)
+        problem = replace(describe(x, *others), gpu=planned_gpu(x))
+        return run(choose(table, AUTO, problem).name, x, *others)
 
-    table = [Backend(row.name, partial(plan, row.name)) for row in dispatch.TABLE]
+    def prefers_own_product(problem: Problem) -> bool:
+        """Unless the weight would need a copy, or chunks of rows save a product."""
+        (classes, features), dtype = problem.weight.shape, problem.weight.dtype
+        sizes = Sizes(problem.rows, features, classes, dtype.itemsize)
+        has_chunks = run is _fused and lift(Sizes.has_chunks, sizes, problem.options[-1][1])
+        return wgmma.is_mappable(problem.weight) and not has_chunks
+
+    table = [
+        Backend(
+            epilogue.KERNEL,
+            partial(plan, epilogue.KERNEL),
+            lambda problem: wgmma.refusal(problem, problem.weight),
+            prefers_own_product,
+        ),
+        *(Backend(row.name, partial(plan, row.name)) for row in dispatch.TABLE),
+    ]
     return Operator(name, schema, table=table, describe=describe, fake=fake_or_planned, **rest)
 
 
@@ -161,10 +185,8 @@ def _check_with_needs(*arguments: Any) -> tuple[Any, ...]:
 
 def _check_backward(*arguments: Any) -> tuple[Any, ...]:
     checked = _check_with_needs(*arguments[:_COUNT], *arguments[_COUNT + 2 :])
-    x, target = arguments[0], arguments[2]
-    for name, own in zip(("statistics", "grad"), arguments[_COUNT:], strict=False):
-        shape = (*target.shape, STATISTICS)
-        checks.check_beside(name, own, shape, [reference.result_dtype(x)], ("x", x))
+    rows, grad = arguments[_COUNT : _COUNT + 2]
+    checks.check_statistics(arguments[0], arguments[2], statistics=rows, grad=grad)
     return checked
 
 
@@ -199,7 +221,7 @@ def _backward_fused(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
 
 _BACKWARD = _register(
     "linear_statistics_backward",
-    f"({_INPUTS}, Tensor statistics, Tensor grad, {SCHEMA}, bool[] needs, str backend) "
+    f"({LAYER_SCHEMA}, Tensor statistics, Tensor grad, {SCHEMA}, bool[] needs, str backend) "
     "-> (Tensor, Tensor, Tensor)",
     _gradients,
     _empty_gradients,
@@ -211,7 +233,7 @@ _KINDS: tuple[Kind, ...] = ("cross_entropy", "token_logprobs")
 FORWARD = {
     kind: _register(
         f"linear_{kind}",
-        f"({_INPUTS}, {SCHEMA}, str backend) -> Tensor",
+        f"({LAYER_SCHEMA}, {SCHEMA}, str backend) -> Tensor",
         _statistics,
         lambda x, *_: _empty(x, *x.shape[:-1], STATISTICS),
         check=partial(checks.check_linear, kind),
@@ -224,7 +246,7 @@ FORWARD = {
 }
 FUSED = _register(
     "linear_cross_entropy_fused",
-    f"({_INPUTS}, {SCHEMA}, bool[] needs, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"({LAYER_SCHEMA}, {SCHEMA}, bool[] needs, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
     _fused,
     lambda x, *rest: (_empty(x), *_empty_gradients(x, *rest)),
     check=_check_with_needs,
