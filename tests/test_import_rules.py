@@ -13,6 +13,7 @@ SIBLINGS = [
     ("attention.cuda.strip", "attention.cuda.sm90"),
     ("linalg.matmul", "linalg.hadamard"),
     *((f"{x}.cuda", f"{x}.triton") for x in ("attention", "selection", "softmax", "softmax.loss")),
+    *((f"selection.{x}.cuda", f"selection.{x}.triton") for x in ("routing", "sampling")),
     *((f"linalg.{x}.cuda", f"linalg.{x}.triton") for x in ("matmul", "hadamard")),
 ]
 # (who, whom): the first must not use the second.

@@ -12,12 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from harness import COMPILER, DEVICE, ROOT, assert_accurate, assert_same_bits, on_backend
 from operators import CASES, TRACED_LIKE_ANOTHER, weights_for
 from rafters import attention, linalg, selection, softmax
-from rafters.bench.accuracy import matmul_tolerance, relative_error
+from rafters.bench.accuracy import matmul_tolerance, relative_error, tolerance
 from rafters.core import backends
 from rafters.core.operator import _operators
 
 ON_GPU = DEVICE == "cuda"
 PRODUCTS, ONLY_FLOAT32 = (linalg.matmul, linalg.linear), (".double", ".fp16x3", ".bf16x6")
+LINEAR_LOSSES = softmax.linear_cross_entropy, softmax.linear_token_logprobs
 
 
 def each_call(cases=CASES, *, traced=False):
@@ -65,6 +66,14 @@ def assert_right(case, tensors, found):
         elif case.function in PRODUCTS:
             bound = matmul_tolerance(relative_error(theirs, oracle), ours.dtype, "fp32")
             assert relative_error(ours, oracle) <= bound
+        elif case.function in LINEAR_LOSSES:
+            bound = tolerance(relative_error(theirs, oracle), ours.dtype, gradient=i >= count)
+            assert ours.dtype == theirs.dtype
+            assert (
+                relative_error(ours, oracle)
+                <= max(bound, torch.finfo(tensors["x"].dtype).eps / 8)
+                < 0.1
+            )
         else:
             assert_accurate(ours, oracle, theirs, gradient=i >= count)
 

@@ -60,6 +60,20 @@ def _topk(rng, backend):
         selection.topk_indices(x.detach(), k, ends=ends, page_table=table, out=out, backend=backend)
 
 
+def _sampling(rng, backend):
+    rows, width = size(rng, 1, 5000), size(rng, 1, 2**18)
+    x = strided(rng, rows, width, dtype=rng.choice([F32, BF16]))
+    top_p = rng.choice([1.0, rng.random(), meta(rows, dtype=F32)])
+    settings = {"temperature": rng.random(), "top_k": rng.randint(-50, 2000), "top_p": top_p}
+    selection.sample(x, **settings, seed=rng.getrandbits(64), backend=backend)
+
+
+def _routing(rng, backend):
+    experts, k, groups = rng.choice([(8, 2, 1), (60, 4, 1), (256, 8, 8)])
+    x = strided(rng, size(rng, 1, 50_000), experts)
+    with_backward(selection.route(x, k, groups=groups, scale=rng.random(), backend=backend)[0])
+
+
 def _hadamard(rng, backend):
     width = rng.choice([128, 4096, 7168, 32768, 2**18, 2**20])
     x = strided(rng, size(rng, 1, 8), size(rng, 1, 500), width, dtype=rng.choice([F32, BF16]))
@@ -110,6 +124,8 @@ DRAWS = {
     "softmax": _softmax,
     "loss": _loss,
     "topk": _topk,
+    "sampling": _sampling,
+    "routing": _routing,
     "hadamard": _hadamard,
     "matmul": _matmul,
     "attention": _attention,

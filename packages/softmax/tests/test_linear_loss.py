@@ -46,8 +46,7 @@ def cut(monkeypatch):
             monkeypatch.setattr(pieces, name, value)
         forget_all_plans()
 
-    yield limit
-    forget_all_plans()
+    return limit
 
 
 @each(["cuda", "cuda.rows", "triton", "torch"])

@@ -1,8 +1,9 @@
 """Backend choice: from a `backend=` name and an operator's table to one implementation."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -29,6 +30,21 @@ class BaseProblem:
     results: Sequence[TensorSpec]  # those that it allocates
     dtypes: Sequence[torch.dtype]  # that a kernel must support
     empty: bool  # whether there is nothing to compute
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsProblem(BaseProblem):
+    """Of an operator on rows of logits."""
+
+    tensors: Mapping[str, TensorSpec]  # those that the call has, with their batch axes merged
+
+    @property
+    def logits(self) -> TensorSpec:
+        return self.tensors["logits"]
+
+    @property
+    def rows(self) -> int:
+        return prod(self.logits.batch_sizes)
 
 
 P = TypeVar("P", bound=BaseProblem)

@@ -22,6 +22,7 @@ from rafters.core.plan_cache import Options
 from rafters.core.tracing import guard_or_false, is_jit_tracing
 from rafters.selection.problem import INPUTS, INT32_LIMIT, PER_ROW, batch_shape, width_of
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 _INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -81,6 +82,13 @@ def check_indices_out(*arguments: Any) -> Options:
     return k, dim, *rest
 
 
+def check_logits(logits: Tensor, columns: str, name: str = "logits") -> None:
+    check_tensor(name, logits)
+    if logits.ndim == 0 or guard_or_false(logits.shape[-1] == 0):
+        shape = tuple(logits.shape)
+        raise ValueError(f"{name} has shape {shape}, and needs {columns} along its last axis")
+
+
 def check_page_table(name: str, table: Tensor, scores: Tensor, *, is_indexed: bool) -> None:
     check_tensor(name, table, (torch.int32,))
     if table.ndim == 0 or (is_indexed and table.ndim != 2):
@@ -89,11 +97,18 @@ def check_page_table(name: str, table: Tensor, scores: Tensor, *, is_indexed: bo
     check_device(name, table, "the scores", scores)
 
 
-def check_per_row(name: str, x: Tensor, rows: Sequence[int], scores: Tensor) -> None:
-    """An integer for each row."""
-    check_tensor(name, x, (torch.int32, torch.int64))
-    _check_broadcasts(name, x.shape, rows)
-    check_device(name, x, "the scores", scores)
+def check_per_row(
+    name: str,
+    x: Tensor,
+    rows: Sequence[int],
+    first: Tensor,
+    dtypes: Sequence[torch.dtype] = INDEX_DTYPES,
+    first_name: str = "scores",
+) -> None:
+    """A value for each row of the first tensor."""
+    check_tensor(name, x, dtypes)
+    _check_broadcasts(name, x.shape, rows, first_name)
+    check_device(name, x, f"the {first_name}", first)
 
 
 def as_count(name: str, value: Any) -> Any:
@@ -115,12 +130,14 @@ def checked_count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def _check_broadcasts(name: str, shape: Sequence[int], rows: Sequence[int]) -> None:
+def _check_broadcasts(
+    name: str, shape: Sequence[int], rows: Sequence[int], first_name: str = "scores"
+) -> None:
     pairs = zip(reversed(shape), reversed(rows), strict=False)
     if len(shape) > len(rows) or any(
         guard_or_false(own != size) and guard_or_false(own != 1) for own, size in pairs
     ):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, and must broadcast to {tuple(rows)}, "
-            "the shape of the scores without their axis of columns"
+            f"the shape of the {first_name} without their axis of columns"
         )

@@ -4,15 +4,26 @@ import torch
 from torch import Tensor
 
 from rafters.core.backend import AUTO
-from rafters.core.checks import FLOAT_DTYPES, check_device, check_tensor, shapes_differ
-from rafters.selection.checks import check_page_table, check_per_row, checked_count
+from rafters.core.checks import (
+    FLOAT_DTYPES,
+    check_device,
+    check_tensor,
+    checked_finite,
+    shapes_differ,
+)
+from rafters.core.out import check_no_gradient
+from rafters.selection.checks import check_logits, check_page_table, check_per_row, checked_count
 from rafters.selection.ops import select
+from rafters.selection.routing.checks import check_beside
+from rafters.selection.routing.ops import ROUTE_OUT
 
 __all__ = [
     "TopkSelectorOp",
     "fast_topk_transform_fused",
     "fast_topk_transform_ragged_fused",
     "fast_topk_v2",
+    "topk_sigmoid",
+    "topk_softmax",
 ]
 
 
@@ -127,6 +138,61 @@ def fast_topk_transform_ragged_fused(
     check_per_row("topk_indices_offset", topk_indices_offset, score.shape[:-1], score)
     tensors = (score, row_starts, lengths, None, None, topk_indices_offset)
     return _select_relative(tensors, topk, backend)
+
+
+def topk_softmax(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    moe_softcapping: float = 0.0,
+    correction_bias: Tensor | None = None,
+    *,
+    backend: str = AUTO,
+) -> None:
+    """`sgl_kernel`'s router: `route`, into float32 `topk_weights` and int32 `topk_ids`.
+
+    Unlike `route`'s bias, this one is added to the logits, after any cap. So it also weighs.
+    """
+    check_logits(logits := gating_output, "experts", "gating_output")
+    if cap := checked_finite("moe_softcapping", moe_softcapping):
+        logits = cap * torch.tanh(logits.float() / cap)
+    if correction_bias is not None:
+        check_beside("correction_bias", correction_bias, logits.shape[-1:], FLOAT_DTYPES, logits)
+        logits = logits + correction_bias.float()
+    _route_into(topk_weights, topk_ids, logits, None, "softmax", renormalize, backend)
+
+
+def topk_sigmoid(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    correction_bias: Tensor | None = None,
+    *,
+    backend: str = AUTO,
+) -> None:
+    """As `topk_softmax`, with sigmoid scores. The bias is `route`'s: it only selects."""
+    check_logits(gating_output, "experts", "gating_output")
+    _route_into(
+        topk_weights, topk_ids, gating_output, correction_bias, "sigmoid", renormalize, backend
+    )
+
+
+def _route_into(
+    weights: Tensor,
+    ids: Tensor,
+    logits: Tensor,
+    bias: Tensor | None,
+    score: str,
+    normalize: bool,
+    backend: str,
+) -> None:
+    check_logits(weights, "the weights", "topk_weights")
+    check_no_gradient("this call has none: `route` does", gating_output=logits)
+    options = (weights.shape[-1], score, 1, 1, 1, normalize, 1.0)
+    ROUTE_OUT.call((logits, bias, ids, weights), options, backend)
+    torch.autograd.graph.increment_version(ids)
 
 
 def _check_windows(score: Tensor, lengths: Tensor, row_starts: Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """What a kernel's launcher knows about a call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from math import prod
@@ -85,6 +85,12 @@ def topk_shape(x: Tensor, k: int, dim: int) -> tuple[int, ...]:
     return (*x.shape[:dim], k, *x.shape[dim + 1 :])
 
 
+def per_row(name: str, x: Tensor, rows: Sequence[int]) -> TensorSpec:
+    """A tensor that broadcasts to the rows, as rows of one column."""
+    strides = (*TensorSpec.of(name, x).expand(rows).strides, 0)
+    return TensorSpec(name, x.dtype, (*rows, 1), strides)
+
+
 def describe_topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> Problem:
     values = TensorSpec.contiguous("values", x.dtype, topk_shape(x, k, dim))
     results = [values, replace(values, name="indices", dtype=torch.int64)]
@@ -107,10 +113,7 @@ def describe_indices(*arguments: Any, out: Tensor | None = None) -> Problem:
     rows = batch_shape(inputs["scores"], dim)
     result = TensorSpec.contiguous("indices", torch.int32, (*rows, k))
     others = [result if out is None else TensorSpec.of("indices", out)]
-    for name in PER_ROW:
-        if (x := inputs[name]) is not None:
-            strides = (*TensorSpec.of(name, x).expand(rows).strides, 0)
-            others.append(TensorSpec(name, x.dtype, (*rows, 1), strides))
+    others += [per_row(name, inputs[name], rows) for name in PER_ROW if inputs[name] is not None]
     paging = {}
     if inputs["page_table"] is not None:
         table, paging = TensorSpec.of("page_table", inputs["page_table"]), {"page_size": page_size}

@@ -18,7 +18,7 @@ def _ranking(x: Tensor, largest: bool) -> Tensor:
     return levels.argsort(dim=-1, descending=largest, stable=True)
 
 
-def _winners(x: Tensor, k: int, largest: bool, by_score: bool = False) -> Tensor:
+def winners(x: Tensor, k: int, largest: bool, by_score: bool = False) -> Tensor:
     """The columns of each row's k best: ascending, or best first."""
     x = x.detach()
     is_faster = is_readable_on_cpu(x) and 2 * k <= x.shape[-1]
@@ -33,7 +33,7 @@ def topk(x: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tens
     if x.ndim == 0:
         values, indices = topk(x[None], k, 0, largest, sorted)
         return values.squeeze(0), indices.squeeze(0)
-    indices = _winners(x.movedim(dim, -1), k, largest, sorted).movedim(-1, dim)
+    indices = winners(x.movedim(dim, -1), k, largest, sorted).movedim(-1, dim)
     indices = indices.clone(memory_format=torch.contiguous_format)
     return x.gather(dim, indices), indices
 
@@ -88,7 +88,7 @@ def topk_indices(
         scores = _windows(scores, None if starts is None else begin, end - begin)
     if is_traced(scores):  # in ONNX, k cannot follow the width
         scores = torch.nn.functional.pad(scores, (0, k), value=-inf)
-    best = _winners(scores, k if is_traced(scores) else min(k, scores.shape[-1]), True) + begin
+    best = winners(scores, k if is_traced(scores) else min(k, scores.shape[-1]), True) + begin
     spare = best >= end
     best = (best - origin).masked_fill(spare, 0)
     if page_table is not None and not guard_or_false(page_table.numel() == 0):

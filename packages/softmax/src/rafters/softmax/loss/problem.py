@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any
 
 import torch
 
-from rafters.core.backend import BaseProblem
+from rafters.core.backend import LogitsProblem
 from rafters.core.device import gpu_of
 from rafters.core.layout import TensorSpec, merge_batch_axes
 from rafters.softmax.loss.options import STATISTICS, Kind, Options
@@ -25,23 +24,16 @@ _SUMMED_BY_A_BLOCK = 2**13
 
 
 @dataclass(frozen=True)
-class Problem(BaseProblem):
+class Problem(LogitsProblem):
+    """The tensor `out` is the logits' gradient."""
+
     kind: Kind
     options: Options
-    tensors: dict[str, TensorSpec]  # those that it has. `out` is the logits' gradient.
     forward: bool  # whether it computes the statistics. It may write the gradient as well.
 
     @property
     def backward(self) -> bool:
         return "out" in self.tensors
-
-    @property
-    def logits(self) -> TensorSpec:
-        return self.tensors["logits"]
-
-    @property
-    def rows(self) -> int:
-        return prod(self.logits.batch_sizes)
 
     @property
     def classes(self) -> int:
@@ -118,8 +110,8 @@ def describe(kind: Kind, names: Sequence[str], *arguments: Any) -> Problem:
     return Problem(
         kind,
         options,
-        tensors | {x.name: x for x in merged},
         is_forward,
+        tensors=tensors | {x.name: x for x in merged},
         device=logits.device,
         gpu=gpu_of(logits.device),
         inputs=names,

@@ -27,6 +27,13 @@ __device__ inline u32 map_shared_rank(const void* shared, u32 rank) {
   return address;
 }
 
+// The same as a generic pointer, for ordinary loads and stores.
+template <class T>
+__device__ T* map_generic_rank(T* shared, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 // Reads `source` in block `rank` of the cluster.
 template <int N>
 __device__ Pack<float, N> ld_shared_cluster(u32 rank, const float* source) {

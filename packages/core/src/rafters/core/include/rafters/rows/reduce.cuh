@@ -1,6 +1,7 @@
 // Reductions and scans over a warp, or over aligned groups of LANES of its lanes. All 32 lanes must
 // call them, and all lanes of a group get the same bits.
 #pragma once
+#include <rafters/ptx/math.cuh>
 #include <rafters/ptx/sync.cuh>
 
 namespace rafters {
@@ -32,6 +33,23 @@ __device__ float warp_max(float value) {
   if (LANES < WARP) return warp_reduce<LANES>(value, [](float a, float b) { return fmaxf(a, b); });
   const auto flip = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
   return __int_as_float(flip(__reduce_max_sync(FULL_MASK, flip(__float_as_int(value)))));
+}
+
+// Reduces N values over N lanes in N - 1 shuffles, and gives lane i the result of value i % N. Each
+// step halves the values that a lane is left with.
+template <int N, class Op>
+__device__ float warp_reduce_scatter(float (&values)[N], Op op) {
+#pragma unroll
+  for (int step = N / 2; step > 0; step /= 2) {
+    const bool is_upper = lane_index() & step;
+#pragma unroll
+    for (int j = 0; j < step; ++j) {
+      const float sent = select(is_upper, values[j], values[j + step]);
+      const float kept = select(is_upper, values[j + step], values[j]);
+      values[j] = op(kept, __shfl_xor_sync(FULL_MASK, sent, step));
+    }
+  }
+  return values[0];
 }
 
 // The sum over this lane and every STEP-th lane before it.

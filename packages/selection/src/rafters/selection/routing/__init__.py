@@ -1,0 +1,1 @@
+"""Picks the experts of each token, in a mixture of experts."""
