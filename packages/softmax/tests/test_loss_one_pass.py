@@ -82,7 +82,8 @@ def test_its_second_derivative_needs_no_logits(forced):
 
 @pytest.mark.gpu
 def test_it_keeps_the_gradient_in_place_of_the_logits():
-    leaf, target = normal(512, 50_257, dtype=BF16).requires_grad_(), targets((512,), 50_257)
+    """These rows fit in one block, so that a GPU without clusters holds them too."""
+    leaf, target = normal(800, 32_001, dtype=BF16).requires_grad_(), targets((800,), 32_001)
     before = torch.cuda.memory_allocated()
     loss = cross_entropy(leaf.clone(), target)
     assert torch.cuda.memory_allocated() - before < 1.1 * leaf.nbytes

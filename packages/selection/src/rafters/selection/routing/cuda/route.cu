@@ -52,8 +52,9 @@ __device__ inline void backward(Token& token) {
   winners.weigh(token);
   float dot = 0;
 #pragma unroll
-  for (int s = 0; s < SLOTS; ++s)
+  for (int s = 0; s < SLOTS; ++s) {
     dot += Winners::rank(token, s) < K ? grads[s] * winners.weights[s] : 0;
+  }
   dot = warp_sum<LANES>(dot);
 
   T* dlogits = tensors.dlogits + token.at.offsets[DLOGITS];
@@ -61,10 +62,12 @@ __device__ inline void backward(Token& token) {
   for (int i = 0; i < OWN; i += PACK) {
     float values[PACK];
 #pragma unroll
-    for (int j = 0; j < PACK; ++j)
+    for (int j = 0; j < PACK; ++j) {
       values[j] = IS_DENSE ? -dot * token.score(token.logits[i + j]) : 0;
-    if (token.exists && token.has(i))
+    }
+    if (token.exists && token.has(i)) {
       st_global(dlogits + token.first + i, Pack<T, PACK>::from(values));
+    }
   }
   __syncwarp();  // the winners overwrite those
 #pragma unroll

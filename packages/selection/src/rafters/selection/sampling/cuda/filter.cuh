@@ -68,7 +68,9 @@ __device__ inline Kept filter_by_histograms(Selection& selection, EntryRange all
     EntryRange range = {cuts ? all.first : kept.last + 1, kept.last};
     if (cuts) target -= selection.narrow(range, by_mass, target);
     kept.chunk_masses = selection.partition(range, sums_top_k ? -FLOAT_MAX : min_p_floor);
-    const Item prefix = smem.list.size ? RankedList{smem}.prefix(by_mass, target) : Item{kept.last};
+    // Both members are given: NVRTC 13.0 leaves out the implicit zero of a temporary `Item{last}`.
+    Item prefix = {kept.last, {0}};
+    if (smem.list.size) prefix = RankedList{smem}.prefix(by_mass, target);
     kept.last = prefix.entry;
     if (sums_top_k) total = prefix.weights.mass() + smem.histogram.total(kept.chunk_masses);
   }
@@ -97,8 +99,9 @@ __device__ inline Kept filter(Selection& selection, u64 total) {
   bool is_closest = !settings.k && !settings.has_top_p();
 #pragma unroll 1
   for (bool may_fit = has_small_k || is_closest;; may_fit = is_closest = true) {
-    if (may_fit && selection.list_all(all.low()))
+    if (may_fit && selection.list_all(all.low())) {
       return filter_listed(selection.smem, total, min_p_floor);
+    }
     if (is_closest) return filter_by_histograms(selection, all, total, min_p_floor);
     all.last = last_needed(selection, all, !settings.k,
                            settings.k ? settings.k : settings.share_of(total));

@@ -65,8 +65,7 @@ struct Histogram {
     return sum;
   }
 
-  // The same where bin i is 0 in all blocks but block i % CLUSTER, and only the first `used` are
-  // not.
+  // The same for the first `used` bins, if only block i % CLUSTER has added to bin i.
   __device__ BinPair cluster_gather(u32 used) {
     const u32 bin = 2 * threadIdx.x;
     if (bin >= used) return {};

@@ -11,18 +11,18 @@ from rafters.core.integers import ceil_div, previous_power_of_two
 from rafters.core.launch import CudaLaunch
 from rafters.core.tuning import tuning
 from rafters.selection.sampling.problem import POINTERS, STRIDED, Problem
-from rafters.selection.sampling.settings import ATTEMPTS, SEED_STEP
+from rafters.selection.sampling.settings import ATTEMPTS, INTEGERS, PER_ROW, SEED_STEP
 
 _THREADS, _CHUNK = 512, 1024
 _BYTES_PER_CHUNK, _STATIC_BYTES = 32 * 6, 26 * 1024  # of shared memory
-_TYPES = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
-_TYPES |= {"seed": "Seed", "offset": "Offset"}
 
 
 def refusal(problem: Problem) -> str | None:
     fitting = (gpu(problem).shared_bytes_per_block - _STATIC_BYTES) // _BYTES_PER_CHUNK
     most = min(fitting, 2 * _THREADS) * _CHUNK
-    return f"it takes up to {most} columns, not {problem.width}" if problem.width > most else None
+    if problem.width > most:
+        return f"it takes up to {most} columns in this GPU's shared memory, not {problem.width}"
+    return None
 
 
 def _cluster(problem: Problem, chunks: int) -> int:
@@ -35,14 +35,20 @@ def _cluster(problem: Problem, chunks: int) -> int:
     return min(size, useful, target.largest_cluster)
 
 
+def _dtype(problem: Problem, setting: str) -> torch.dtype:
+    """Of its tensor, or the usual one."""
+    if setting in problem.tensors:
+        return problem.tensors[setting].dtype
+    return torch.int64 if setting in INTEGERS else torch.float32
+
+
 def launches(problem: Problem) -> list[CudaLaunch]:
     logits, tensors, options = problem.logits, problem.tensors, problem.options
     chunks = ceil_div(problem.width, _CHUNK)
     cluster = _cluster(problem, chunks)
     settings: dict[str, Setting] = {
         "T": logits.dtype,
-        **{kind: tensors[x].dtype if x in tensors else torch.float32 for x, kind in _TYPES.items()},
-        **{_TYPES[x]: torch.int64 for x in ("top_k", "seed", "offset") if x not in tensors},
+        **{name.title().replace("_", ""): _dtype(problem, name) for name in PER_ROW},  # as `TopK`
         "AXES": len(logits.batch_sizes),
         "UNIT_STRIDE": logits.column_stride == 1,
         "PACKED": logits.is_packed,

@@ -85,8 +85,9 @@ struct Settings {
     const i64 top_k = t.top_k ? t.top_k[at.offsets[TOP_K]] : args.top_k;
     const u64 seed = t.seed ? t.seed[at.offsets[SEED]] : args.seed + row * SEED_STEP;
     const u64 offset = t.offset ? t.offset[at.offsets[OFFSET]] : args.offset;
-    if (lane_index() < ATTEMPTS + 2)
+    if (lane_index() < ATTEMPTS + 2) {
       random_words[lane_index()] = philox(seed, offset, lane_index());
+    }
     if (lane_index() > 0) return;
     temperature = given > 0 ? given : 1, top_p = p, min_p = least;
     k = given > 0 ? (top_k > 0 && top_k < args.width ? top_k : 0) : 1;

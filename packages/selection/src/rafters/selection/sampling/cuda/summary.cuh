@@ -83,8 +83,9 @@ struct Summary {
 
   __device__ float row_max(const Row& row) const {
     float own = -infinity();
-    for (u32 i = lane_index(); i < row.chunks(); i += WARP)
+    for (u32 i = lane_index(); i < row.chunks(); i += WARP) {
       own = max_or_nan(own, partials[i].row_max);
+    }
     return warp_max(own);
   }
 

@@ -109,8 +109,9 @@ struct Epilogue {
       float pair[] = {acc[2 * j], acc[2 * j + 1]};
 #pragma unroll
       for (int i = 0; HAS_BIAS && i < 2; ++i) {
-        if (exists(offset(j, i)))
+        if (exists(offset(j, i))) {
           pair[i] += ld_global<1>(tensors.bias + first_column + offset(j, i))[0];
+        }
       }
       logits[j] = Pack<T, 2>::from(pair);
     }

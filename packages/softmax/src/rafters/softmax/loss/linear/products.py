@@ -103,13 +103,8 @@ def _write_logits_gradient(layer: Layer, rows: Tensor, grad: Tensor, out: Tensor
 def gradients(layer: Layer, rows: Tensor, grad: Tensor, needs: Sequence[bool]) -> list[Tensor]:
     """Of x, the weight and the bias, from the statistics and their gradient. One that it does not
     `need` is empty."""
-    x, weight, groups, wide = (
-        layer.x,
-        layer.weight,
-        layer.sizes.groups(),
-        reference.result_dtype(layer.x),
-    )
-    rows, grad = rows.contiguous(), grad.contiguous()
+    x, weight, wide = layer.x, layer.weight, reference.result_dtype(layer.x)
+    rows, grad, groups = rows.contiguous(), grad.contiguous(), layer.sizes.groups()
     dx = x.new_empty(x.shape if needs[0] else 0)
     dweight = x.new_empty(weight.shape if needs[1] else 0, dtype=wide if groups[1:] else x.dtype)
     dbias = x.new_zeros(len(weight) if needs[2] else 0, dtype=wide)
