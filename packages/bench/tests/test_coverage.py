@@ -16,6 +16,7 @@ SMALL = {
     "softmax/variants_backward": {"shape": [3, 70]},
     "hadamard/backward": {"shape": [3, 256]},
     "matmul/backward": {"shape": [9, 8, 16]},
+    "routing/backward": {"shape": [9, 8]},
     "topk/backward": {"shape": [4, 100]},
 }
 
@@ -29,8 +30,8 @@ def find(name, label=None, **changes):
     return replace(series, workloads=(workload,), device=DEVICE), workload
 
 
-def test_every_suite_has_a_backward():
-    for suite in suites.SUITES:
+def test_every_suite_with_gradients_has_a_backward():
+    for suite in suites.SUITES.keys() - {"sampling"}:
         series = suites.select([suite], "cuda")
         assert any(w.parameters.get("backward") for s in series for w in s.workloads), suite
 

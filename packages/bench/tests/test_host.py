@@ -30,7 +30,8 @@ def test_each_loop_is_checked_and_timed(suite, monkeypatch):
     found = {(m.status, len(m.eager_samples)) for c in run.series[0].cases for m in c.measurements}
     assert found == {("ok", 1), *[("refused", 0)] * (suite == "attention")}
     assert run.speedups() == {}
-    assert tables.host(run.series).header[1:] == ["Known size", "New sizes", "Autocast", "Training"]
+    loops = ["Known size", "New sizes", "Autocast", *["Training"] * (suite != "sampling")]
+    assert tables.host(run.series).header[1:] == loops
 
 
 @pytest.mark.parametrize("operator", SMALL_CALLS)

@@ -36,11 +36,17 @@ class BackwardJob:
     is_gradient = True
 
     def __init__(
-        self, forward: Job, generator: torch.Generator, result_shape: Sequence[int], reference: str
+        self,
+        forward: Job,
+        generator: torch.Generator,
+        result_shape: Sequence[int],
+        reference: str,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`reference` is the implementation that gives the oracle, in float64."""
+        """`reference` is the implementation that gives the oracle, in float64. The result's `dtype`
+        is by default the first input's."""
         self._forward, self._reference = forward, reference
-        grad = forward.inputs[0].new_empty(result_shape).normal_(generator=generator)
+        grad = forward.inputs[0].new_empty(result_shape, dtype=dtype).normal_(generator=generator)
         self.inputs: Inputs = (grad, *forward.inputs)
 
     def oracle(self) -> Result:

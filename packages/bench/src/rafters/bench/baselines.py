@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.metadata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
@@ -33,6 +33,7 @@ TRACKED = ("natten", "torch", "sgl_kernel")
 """No run may lack one of these without saying so."""
 
 _SGLANG = Baseline("sglang", ("sglang.kernels.ops.attention.dsv4",), is_locked=False)
+_FLASHINFER = Baseline("flashinfer-python", ("flashinfer.sampling",), is_locked=False)
 _SGLANG_HADAMARD = Baseline(
     "sglang",
     ("sglang.kernels.ops.quantization.hadamard", "sglang.jit_kernel.hadamard", "sgl_kernel"),
@@ -53,6 +54,12 @@ BASELINES = {
     "sgl_kernel": Baseline("sglang-kernel", ("sgl_kernel",), needs_gpu=True),
     "sglang paged": _SGLANG,
     "sglang ragged": _SGLANG,
+    "sglang router": Baseline(
+        "sglang", ("sglang.kernels.ops.moe.moe_fused_gate",), is_locked=False
+    ),
+    "flashinfer": _FLASHINFER,
+    "flashinfer probs": _FLASHINFER,
+    "flashinfer cake": replace(_FLASHINFER, modules=("flashinfer.cake_sampling",)),
     "sglang": _SGLANG_HADAMARD,
     "sglang separate": _SGLANG_HADAMARD,
     "separate": Baseline("triton", ("triton",)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rafters.bench.workload import Device, Series, Workload
 
 MAX_DRAWS = 10_000
+_LAUNCH_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Distribution:
             device=device,
             seed=seed,
         )
+
+
+def launch_and_copy(workload: Workload, copy_rate: float) -> float:
+    """A floor for an operator that is bound by memory."""
+    return _LAUNCH_SECONDS + workload.bytes / copy_rate
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:

@@ -39,8 +39,10 @@ def versions() -> dict[str, str]:
     ):
         try:
             found.setdefault(name, importlib.metadata.version(name))
-        except importlib.metadata.PackageNotFoundError:
-            if version := getattr(sys.modules.get(name), "__version__", None):  # on PYTHONPATH
+        except importlib.metadata.PackageNotFoundError:  # it may be on PYTHONPATH
+            if version := getattr(
+                sys.modules.get(name.removesuffix("-python")), "__version__", None
+            ):
                 found.setdefault(name, version)
     return found
 

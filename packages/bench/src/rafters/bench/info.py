@@ -15,6 +15,9 @@ from rafters.core.device import GPUS
 from rafters.linalg.hadamard.ops import TRANSFORM as HADAMARD
 from rafters.linalg.matmul.ops import MATMUL
 from rafters.selection.ops import TOPK
+from rafters.selection.routing.ops import ROUTE
+from rafters.selection.sampling.ops import SAMPLE
+from rafters.selection.sampling.settings import PER_ROW
 from rafters.softmax.loss.registration import FORWARD as LOSS
 from rafters.softmax.ops import SOFTMAX
 
@@ -43,6 +46,8 @@ def tables() -> list[Table]:
         "na1d, na2d, na3d": ATTENTION[1].refusals(tokens, (1, 1, 1, False, None, False)),
         "na*d_qk, na*d_av": QK[1].refusals((*tokens[:2], None, None), (1, 1, False)),
         "topk, topk_indices": TOPK.refusals((probe,), (2, -1, True, True)),
+        "sample, sampling_probs": SAMPLE.refusals((probe, *[None] * len(PER_ROW)), ()),
+        "route": ROUTE.refusals((probe, None), (2,)),
         "hadamard_*": HADAMARD.refusals((probe.new_empty(1, 4096),), (1.0,)),
         "matmul": MATMUL.refusals((probe.new_empty(256, 256),) * 2, ("fp32",)),
     }

@@ -98,7 +98,7 @@ def headline(chosen: list[SeriesResult]) -> Table:
     """A row for each workload: "auto" against the best baseline."""
     rows = [
         [
-            f"{series.suite}{' backward' * series.name.endswith('backward')} {_label(case)}",
+            f"{_kind(series)} {_label(case)}",
             best.implementation,
             _time(best),
             _time(ours) + " (torch)" * ours.is_delegated,
@@ -195,6 +195,7 @@ def host(chosen: list[SeriesResult]) -> Table:
 
     rows = [[f"`{s.cases[0].parameters['operator']}`", *map(times, s.cases)] for s in chosen]
     loops = [case.parameters["loop"].replace("-", " ").capitalize() for case in chosen[0].cases]
+    rows = [row + [""] * (1 + len(loops) - len(row)) for row in rows]  # not all train
     return Table("", ["Ours / torch, us", *loops], rows)
 
 
@@ -224,6 +225,13 @@ def remarks(series: SeriesResult) -> list[str]:
             elif m.is_fault or (m.status == "refused" and m.implementation == OURS):
                 lines.append(f"{case.label}: {m.implementation} {m.status}: {m.detail}")
     return list(dict.fromkeys(lines))
+
+
+def _kind(series: SeriesResult) -> str:
+    """The suite, and what its workloads' labels leave to their series."""
+    if series.suite == "sampling":
+        return f"{series.suite} {series.name}"
+    return series.suite + " backward" * series.name.endswith("backward")
 
 
 def _ceiling_name(series: SeriesResult) -> str:

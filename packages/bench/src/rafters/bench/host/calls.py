@@ -2,17 +2,17 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from rafters import softmax  # as a module: asv also runs this on commits without the losses
+from rafters import selection, softmax  # as modules: asv also runs this on older commits
 from rafters.attention import na2d
 from rafters.bench.timer import Call, Inputs
 from rafters.linalg import hadamard_matrix, hadamard_transform, matmul
-from rafters.selection import topk, topk_indices
 
 _Shapes = Sequence[tuple[int, ...]]
 _SIDES = 36
@@ -59,6 +59,11 @@ def _targets(rows: int, device: torch.device) -> Tensor:
     return torch.arange(rows, device=device) % 256
 
 
+def _min_p(x: Tensor) -> Tensor:
+    is_cut = x < x.amax(-1, keepdim=True).float() + math.log(0.1)
+    return x.masked_fill(is_cut, -math.inf).softmax(-1, torch.float32)
+
+
 def _natten(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out: Tensor = importlib.import_module("natten").na2d(q, k, v, 7)
     return out
@@ -84,15 +89,25 @@ SMALL_CALLS = {
         _rows(256),
     ),
     "topk": SmallCall(
-        lambda backend: lambda x: topk(x, 8, backend=backend)[0],
+        lambda backend: lambda x: selection.topk(x, 8, backend=backend)[0],
         lambda _: lambda x: torch.topk(x, 8)[0],
         _rows(256),
     ),
     "topk_indices": SmallCall(
-        lambda backend: lambda x: topk_indices(x, 2048, backend=backend),
+        lambda backend: lambda x: selection.topk_indices(x, 2048, backend=backend),
         lambda _: lambda x: torch.topk(x, 2048, sorted=False)[1],
         _rows(8192),
         rivals={"sgl_kernel": _sgl_kernel},
+    ),
+    "sampling_probs": SmallCall(
+        lambda backend: lambda x: selection.sampling_probs(x, min_p=0.1, backend=backend),
+        lambda _: _min_p,
+        _rows(256),
+    ),
+    "route": SmallCall(
+        lambda backend: lambda x: selection.route(x, 8, backend=backend)[0],
+        lambda _: lambda x: x.topk(8)[0].softmax(-1, torch.promote_types(x.dtype, torch.float32)),
+        _rows(256),
     ),
     "hadamard_transform": SmallCall(
         lambda backend: lambda x: hadamard_transform(x, backend=backend),

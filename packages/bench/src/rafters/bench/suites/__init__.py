@@ -8,9 +8,14 @@ from rafters.bench.host.series import host_series
 from rafters.bench.suites.attention import drawn as drawn_attention
 from rafters.bench.suites.attention import series as attention
 from rafters.bench.suites.hadamard import series as hadamard
+from rafters.bench.suites.loss import drawn as drawn_loss
 from rafters.bench.suites.loss import series as loss
 from rafters.bench.suites.matmul import drawn as drawn_matmul
 from rafters.bench.suites.matmul import series as matmul
+from rafters.bench.suites.routing import drawn as drawn_routing
+from rafters.bench.suites.routing import series as routing
+from rafters.bench.suites.sampling import drawn as drawn_sampling
+from rafters.bench.suites.sampling import series as sampling
 from rafters.bench.suites.softmax import drawn as drawn_softmax
 from rafters.bench.suites.softmax import series as softmax
 from rafters.bench.suites.topk import drawn as drawn_topk
@@ -24,15 +29,27 @@ SUITES: dict[str, tuple[Series, ...]] = {
     "hadamard": (*hadamard.SERIES, host_series("hadamard", "hadamard_transform")),
     "matmul": (*matmul.SERIES, host_series("matmul", "matmul")),
     "loss": (*loss.SERIES, host_series("loss", "cross_entropy")),
+    "sampling": (*sampling.SERIES, host_series("sampling", "sampling_probs", trains=False)),
+    "routing": (*routing.SERIES, host_series("routing", "route")),
 }
 DISTRIBUTIONS = {
     "softmax": drawn_softmax.DISTRIBUTION,
     "attention": drawn_attention.DISTRIBUTION,
     "topk": drawn_topk.DISTRIBUTION,
     "matmul": drawn_matmul.DISTRIBUTION,
+    "loss": drawn_loss.DISTRIBUTION,
+    "sampling": drawn_sampling.DISTRIBUTION,
+    "routing": drawn_routing.DISTRIBUTION,
 }
 
-_SLOW_TO_PREPARE = ("torch.compile", "liger cutedsl", "flex", "separate", "sglang separate")
+_SLOW_TO_PREPARE: tuple[str, ...] = (
+    "torch.compile",
+    "liger cutedsl",
+    "flex",
+    "separate",
+    "sglang separate",
+)
+_SLOW_TO_PREPARE += ("sglang router", "flashinfer", "flashinfer probs", "flashinfer cake")
 
 
 def package_of(suite: str) -> str:

@@ -24,7 +24,7 @@ def _workload(
     return Workload(label, {"shape": list(shape), **parameters}, **rest)
 
 
-def _of_logits(
+def of_logits(
     shape: tuple[int, int],
     name: str = "",
     *,
@@ -50,15 +50,15 @@ def _of_layer(shape: tuple[int, int, int], name: str = "", **options: Any) -> Wo
 
 
 _VARIANTS = (
-    _of_logits((8192, 128_256), "sum", backward=True, reduction="sum", upstream=1 / 8192),
-    _of_logits((8192, 128_256), "divided", backward=True, upstream=1 / 8),
-    _of_logits((4096, 50_257), "float32", dtype="float32", backward=True),
-    _of_logits((4096, 128_256), "smoothed", backward=True, label_smoothing=0.1),
-    _of_logits((2048, 256_000), "softcap", backward=True, softcap=30.0),
-    _of_logits((4096, 151_936), "logprobs", backward=True, logprobs=True),
-    _of_logits((64, 151_936), backward=True),
-    _of_logits((65_536, 1000), backward=True),
-    _of_logits((4_000_000, 21), backward=True),
+    of_logits((8192, 128_256), "sum", backward=True, reduction="sum", upstream=1 / 8192),
+    of_logits((8192, 128_256), "divided", backward=True, upstream=1 / 8),
+    of_logits((4096, 50_257), "float32", dtype="float32", backward=True),
+    of_logits((4096, 128_256), "smoothed", backward=True, label_smoothing=0.1),
+    of_logits((2048, 256_000), "softcap", backward=True, softcap=30.0),
+    of_logits((4096, 151_936), "logprobs", backward=True, logprobs=True),
+    of_logits((64, 151_936), backward=True),
+    of_logits((65_536, 1000), backward=True),
+    of_logits((4_000_000, 21), backward=True),
 )
 
 SERIES = (
@@ -67,21 +67,21 @@ SERIES = (
         "forward",
         "Cross-entropy, without gradients",
         (OURS, f"{OURS}:triton", *_RIVALS, *READ_CEILINGS),
-        tuple(map(_of_logits, _VOCABULARIES)),
+        tuple(map(of_logits, _VOCABULARIES)),
     ),
     Series(
         "loss",
         "logprobs",
         "Log-probabilities with the entropy, without gradients",
         (OURS, "torch", *READ_CEILINGS),
-        tuple(_of_logits(shape, logprobs=True) for shape in _VOCABULARIES),
+        tuple(of_logits(shape, logprobs=True) for shape in _VOCABULARIES),
     ),
     Series(
         "loss",
         "training",
         "Cross-entropy and its backward",
         (OURS, f"{OURS}:triton", *_RIVALS, *CEILINGS),
-        tuple(_of_logits(x, backward=True, quick=x[0] == 4096) for x in _VOCABULARIES),
+        tuple(of_logits(x, backward=True, quick=x[0] == 4096) for x in _VOCABULARIES),
     ),
     Series(
         "loss", "variants", "Other calls and their backward", (OURS, "torch", *CEILINGS), _VARIANTS
@@ -100,7 +100,7 @@ SERIES = (
         "cpu",
         "Cross-entropy and its backward on the CPU",
         (OURS, "torch", *CEILINGS),
-        (_of_logits((64, 8192), dtype="float32", backward=True, quick=True),),
+        (of_logits((64, 8192), dtype="float32", backward=True, quick=True),),
         device="cpu",
     ),
 )

@@ -2,12 +2,11 @@
 
 import random
 
-from rafters.bench.drawing import Distribution, log_uniform, size
+from rafters.bench.drawing import Distribution, launch_and_copy, log_uniform, size
 from rafters.bench.suites.topk.series import plain_workload
 from rafters.bench.workload import ITEM_BYTES, OURS, Device, Series, Workload
 
 _ELEMENTS = {"cuda": (2**21, 2**27), "cpu": (2**11, 2**16)}
-_LAUNCH_SECONDS = 2e-6
 
 
 def _draw(rng: random.Random, device: Device) -> Workload | None:
@@ -23,10 +22,6 @@ def _draw(rng: random.Random, device: Device) -> Workload | None:
     )
 
 
-def _floor(workload: Workload, copy_rate: float) -> float:
-    return _LAUNCH_SECONDS + workload.bytes / copy_rate
-
-
 DISTRIBUTION = Distribution(
-    Series("topk", "drawn", "Drawn top-k calls", (OURS, "torch"), (), floor=_floor), _draw
+    Series("topk", "drawn", "Drawn top-k calls", (OURS, "torch"), (), floor=launch_and_copy), _draw
 )

@@ -1,0 +1,3 @@
+"""The suite of the router."""
+
+PACKAGE = "rafters.selection.routing"

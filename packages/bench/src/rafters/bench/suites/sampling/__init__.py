@@ -1,0 +1,3 @@
+"""The suite of the sampler."""
+
+PACKAGE = "rafters.selection.sampling"
