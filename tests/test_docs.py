@@ -184,6 +184,18 @@ def test_the_selection_example_runs():
     assert names["columns"][-1, :5].tolist() == [0, 1, 2, -1, -1]
 
 
+def test_the_sampling_example_runs():
+    names = run_example("docs/sampling.md")
+    assert names["probs"].gather(1, names["tokens"][:, None]).all()
+    assert names["own_tokens"][0] == names["logits"][0].argmax()
+
+
+def test_the_routing_example_runs():
+    names = run_example("docs/routing.md")
+    assert names["weights"].sum(-1).tolist() == pytest.approx([2.5] * 16)
+    assert names["logits"].grad.count_nonzero() == names["experts"].numel()
+
+
 def test_the_hadamard_example_runs():
     names = run_example("docs/hadamard.md")
     x, weight = names["x"], names["weight"]
@@ -203,7 +215,9 @@ def test_the_matmul_example_runs():
     ("topic", "operator"),
     [
         ("softmax", "softmax"),
-        ("loss", "cross_entropy"),
+        ("loss", "linear_cross_entropy"),
+        ("sampling", "sample"),
+        ("routing", "route"),
         ("attention", "na2d"),
         ("attention", "na2d_qk"),
         ("selection", "topk"),
