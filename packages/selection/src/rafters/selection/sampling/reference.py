@@ -69,13 +69,18 @@ def _filtered(logits: Tensor, *arguments: Any) -> _Filtered:
         any(x is not None for x in arguments[:3]),
     )
     if has_tensors or numbers.temperature == 0 or numbers.top_k > 0 or numbers.top_p < 1:
-        order = winners(logits.detach(), width, largest=True, by_score=True)
-        places, ranked = torch.arange(width, device=logits.device), shares.gather(-1, order)
+        count = width
+        if is_readable_on_cpu(logits) and k.numel() > 0:  # no need to sort past the largest k
+            count = int(k.where(has_top_k, width).max())
+        order = winners(logits.detach(), count, largest=True, by_score=True)
+        places, ranked = torch.arange(count, device=logits.device), shares.gather(-1, order)
         is_in_top_k = (places < k) | ~has_top_k
-        total = (ranked if numbers.joint else ranked * is_in_top_k).sum(-1, keepdim=True)
+        total = (shares if numbers.joint else ranked * is_in_top_k).sum(-1, keepdim=True)
         is_in_top_p = (ranked.cumsum(-1) - ranked < p * total) | (places == 0) | ~(p < 1)
-        ranks = torch.zeros_like(order).scatter(-1, order, places.expand_as(order))
-        is_kept = is_kept & (is_in_top_k & is_in_top_p).gather(-1, ranks)
+        ranks = torch.full_like(x, count, dtype=torch.int64).scatter(
+            -1, order, places.expand_as(order)
+        )
+        is_kept = is_kept & (ranks < (is_in_top_k & is_in_top_p).long().sum(-1, keepdim=True))
     return _Filtered(shares, shares * is_kept, ranks, (p < 1) & ~has_top_k & ~(min_p > 0))
 
 
