@@ -63,6 +63,7 @@ def main() -> None:
     if mesh is None or mesh.get_rank() == 0:
         print(f"variance explained: {1 - errors.mean():.4f}, at the date line: {1 - errors[0]:.4f}")
     if mesh is not None:
+        dist.barrier()  # a process may abort if it exits while gloo still holds its last tensors
         dist.destroy_process_group()
 
 
