@@ -7,6 +7,7 @@ import torch
 
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import HOST, Series, Workload
+from rafters.core import explain
 
 
 class UnsupportedError(Exception):
@@ -55,6 +56,13 @@ class Exact(Protocol):
 
     def fault(self, results: Inputs, oracle: Inputs, is_ours: bool) -> str | None:
         """What is wrong with the results; None if nothing."""
+
+
+def kernel_of(call: Call, inputs: Inputs) -> str:
+    """Runs one of our calls, and returns the full name of its first operator's kernel."""
+    with explain() as calls:
+        call(*inputs)
+    return calls[0].kernel
 
 
 def job_of(series: Series, workload: Workload) -> Job:

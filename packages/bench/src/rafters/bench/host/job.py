@@ -8,10 +8,9 @@ from math import prod
 import torch
 
 from rafters.bench.host.calls import SIZES, SMALL_CALLS, USUAL
-from rafters.bench.job import UnsupportedError
+from rafters.bench.job import UnsupportedError, kernel_of
 from rafters.bench.timer import Call, Inputs, Result, tensors_of, wall_seconds
 from rafters.bench.workload import OURS, backend_of, is_ours
-from rafters.core import explain
 
 _LOOP_CALLS = 216
 
@@ -29,9 +28,7 @@ class Job:
         return self.call(f"{OURS}:torch")(*(x.double() for x in self.inputs))
 
     def kernel(self, backend: str) -> str:
-        with explain() as calls:
-            self.call(f"{OURS}:{backend}")(*self.inputs)
-        return calls[0].kernel
+        return kernel_of(self.call(f"{OURS}:{backend}"), self.inputs)
 
     def call(self, implementation: str) -> Call:
         if is_ours(implementation):

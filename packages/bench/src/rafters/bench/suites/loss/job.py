@@ -15,10 +15,9 @@ from torch.nn import functional
 
 from rafters import softmax
 from rafters.bench.baselines import compiled
-from rafters.bench.job import UnsupportedError
+from rafters.bench.job import UnsupportedError, kernel_of
 from rafters.bench.timer import Call, Inputs, Result, tensors_of
 from rafters.bench.workload import PRODUCTS_CEILING, backend_of, is_ours
-from rafters.core import explain
 
 _ORACLE_LOGITS = 2**26  # at a time
 
@@ -60,9 +59,7 @@ class _Job:
     inputs: Inputs
 
     def kernel(self, backend: str) -> str:
-        with explain() as calls:
-            self._ours(backend)(*self.inputs)
-        return calls[0].kernel
+        return kernel_of(self._ours(backend), self.inputs)
 
     def _ours(self, backend: str) -> Call:
         raise NotImplementedError
@@ -132,10 +129,8 @@ class _OfLayer(_Job):
     def oracle(self) -> Result:
         x, weight, target, *upstream = self.inputs
         grad = upstream[0].double() if upstream else x.new_ones(len(x), dtype=torch.double) / len(x)
-        weight, step = (
-            weight.double(),
-            _with_backward(partial(_layer_in_torch, reduction="none"), 2),
-        )
+        weight = weight.double()
+        step = _with_backward(partial(_layer_in_torch, reduction="none"), 2)
         dx, dweight = [], torch.zeros_like(weight)
         rows = max(4 * _ORACLE_LOGITS // len(weight), 1)
         for own, *rest in zip(*(t.split(rows) for t in (x.double(), target, grad)), strict=True):

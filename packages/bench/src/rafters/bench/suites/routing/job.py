@@ -10,10 +10,9 @@ from torch import Tensor
 
 from rafters.bench.backward import BackwardJob
 from rafters.bench.baselines import compiled
-from rafters.bench.job import UnsupportedError
+from rafters.bench.job import UnsupportedError, kernel_of
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import OURS, backend_of, is_ours
-from rafters.core import explain
 from rafters.selection import route
 from rafters.selection.routing.options import Options
 
@@ -51,9 +50,7 @@ class Forward:
         return f"{wrong:,} of {tokens:,} tokens are wrong" if wrong > _NEAR_TIES * tokens else None
 
     def kernel(self, backend: str) -> str:
-        with explain() as calls:
-            self._ours(backend)(*self.inputs)
-        return calls[0].kernel
+        return kernel_of(self._ours(backend), self.inputs)
 
     def _ours(self, backend: str) -> Call:
         options = self._options._asdict()

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rafters.bench.job import UnsupportedError
+from rafters.bench.job import UnsupportedError, kernel_of
 from rafters.bench.timer import Call, Inputs, Result
 from rafters.bench.workload import backend_of, is_ours
-from rafters.core import explain
 from rafters.selection import sample, sampling_probs
 
 _PER_ROW = ("temperature", "top_k", "top_p")
@@ -75,9 +74,7 @@ class Job:
         return logits.gather(-1, tokens.long()[:, None])[:, 0] < lowest - _LOGIT_SLACK
 
     def kernel(self, backend: str) -> str:
-        with explain() as calls:
-            self._ours(backend)(*self.inputs)
-        return calls[0].kernel
+        return kernel_of(self._ours(backend), self.inputs)
 
     def _ours(self, backend: str) -> Call:
         """The time of a draw can depend on its luck, so each call in a graph has its own offset."""
