@@ -58,16 +58,12 @@ class _Filtered(NamedTuple):
 def _filtered(logits: Tensor, *arguments: Any) -> _Filtered:
     temperature, k, p, min_p = (_setting(x, logits, arguments) for x in PER_ROW[:4])
     is_greedy, x, width = ~(temperature > 0), logits.detach().double(), logits.shape[-1]
-    temperature, k = (
-        torch.where(is_greedy, 1, temperature.clamp(max=1e300)),
-        torch.where(is_greedy, 1, k),
-    )
+    temperature = torch.where(is_greedy, 1, temperature.clamp(max=1e300))
+    k = torch.where(is_greedy, 1, k)
     shares = ((x * 0.5 - x.amax(-1, keepdim=True) * 0.5) / temperature * 2).exp()
     is_kept, ranks, has_top_k = ~(shares < min_p.clamp(max=1)), None, (k > 0) & (k < width)
-    numbers, has_tensors = (
-        Settings(*arguments[len(PER_ROW) :]),
-        any(x is not None for x in arguments[:3]),
-    )
+    numbers = Settings(*arguments[len(PER_ROW) :])
+    has_tensors = any(x is not None for x in arguments[:3])
     if has_tensors or numbers.temperature == 0 or numbers.top_k > 0 or numbers.top_p < 1:
         count = width
         if is_readable_on_cpu(logits) and k.numel() > 0:  # no need to sort past the largest k
@@ -110,6 +106,7 @@ def sample(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
             tokens, is_open = torch.where(is_accepted, drawn, tokens), is_open & ~is_accepted
             shares = shares * (ranks < ranks.gather(-1, drawn))
     total = kept.sum(-1, keepdim=True)
-    logprob = (kept.gather(-1, tokens) / total).log().float().sum(-1)  # a sum is no view
-    tokens = torch.where(total.isnan(), -1, tokens).sum(-1).contiguous()
-    return tokens, logprob.contiguous() if numbers.return_logprob else logprob.new_empty(0)
+    found = torch.where(total.isnan(), -1, tokens).sum(-1).contiguous()  # a sum is no view
+    if not numbers.return_logprob:
+        return found, total.new_empty(0, dtype=torch.float32)
+    return found, (kept.gather(-1, tokens) / total).log().float().sum(-1).contiguous()
