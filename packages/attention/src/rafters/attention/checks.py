@@ -9,6 +9,7 @@ import torch
 
 from rafters.core.checks import check_tensor, checked_finite, is_outside
 from rafters.core.plan_cache import Options
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
 
 MAX_DIM = 512
@@ -137,7 +138,7 @@ def check_backward(rank: int, *arguments: Any) -> Options:
         check_same_dtype(name, x, q.dtype)
         check_like(name, x, (*q.shape[:-1], v.shape[-1]), "that of the output", q)
     for name, x in (("lse", lse), ("grad_lse", lse if grad_lse is None else grad_lse)):
-        check_same_dtype(name, x, torch.promote_types(q.dtype, torch.float32))
+        check_same_dtype(name, x, accumulator_dtype(q))
         check_like(name, x, q.shape[:-1], "[batch, *grid, heads]", q)
     if needs_drpb and rpb is None:
         raise ValueError("needs_drpb=True, and there is no rpb")

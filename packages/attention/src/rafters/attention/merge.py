@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.checks import check_tensor, shapes_differ
+from rafters.core.precision import accumulator_dtype
 
 
 def merge_attentions(
@@ -20,7 +21,7 @@ def merge_attentions(
             the branch is empty, and its output is ignored. Where all are, the result is zero.
     """
     _check(outputs, lse_tensors)
-    dtype = torch.promote_types(outputs[0].dtype, torch.float32)
+    dtype = accumulator_dtype(outputs[0])
     lses = torch.stack([lse.to(dtype) for lse in lse_tensors])[..., None]
     row_max = lses.detach().amax(0)
     has_keys = row_max != -inf

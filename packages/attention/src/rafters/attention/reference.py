@@ -23,6 +23,7 @@ from rafters.attention.tiles import (
     join_runs,
 )
 from rafters.core.autocast import without_autocast
+from rafters.core.precision import accumulator_dtype
 
 PerAxis = Sequence[int]
 
@@ -94,7 +95,7 @@ def forward(
                 results.append(((softmax.weights @ softmax.v).to(v.dtype), softmax.lse))
             out, lse = map(tiling.to_grid, zip(*results, strict=True))
             outs.append(out if heads_first else out.movedim(1, -2))
-            lses.append(lse.squeeze(-1).movedim(1, -1).to(_lse_dtype(v)))
+            lses.append(lse.squeeze(-1).movedim(1, -1).to(accumulator_dtype(v)))
     out = join_runs(outs)
     return out.movedim(1, -2).clone() if heads_first else out, join_runs(lses)
 
@@ -162,11 +163,7 @@ def _differentiate(
 def empty_results(q: Tensor, v: Tensor, heads_first: bool) -> tuple[Tensor, Tensor]:
     """The output and the lse."""
     out = _new(q, (*q.shape[:-1], v.shape[-1]), heads_first, v.dtype)
-    return out, q.new_empty(q.shape[:-1], dtype=_lse_dtype(v))
-
-
-def _lse_dtype(v: Tensor) -> torch.dtype:
-    return torch.promote_types(v.dtype, torch.float32)
+    return out, q.new_empty(q.shape[:-1], dtype=accumulator_dtype(v))
 
 
 def _new(like: Tensor, shape: Sequence[int], heads_first: bool, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rafters.attention.window import Window
 from rafters.core.integers import ceil_div, clamp
-from rafters.core.precision import torch_rounds_float32
+from rafters.core.precision import accumulator_dtype, torch_rounds_float32
 from rafters.core.tracing import is_traced
 
 # Scores and gathered channels in a chunk. A CPU wants them in its cache, and a GPU few launches.
@@ -227,4 +227,4 @@ def arithmetic(x: Tensor) -> torch.dtype:
     """float32, unless PyTorch has been told to round the operands of its float32 products."""
     if x.dtype == torch.float32 and torch_rounds_float32(x.device.type):
         return torch.float64
-    return torch.promote_types(x.dtype, torch.float32)
+    return accumulator_dtype(x)

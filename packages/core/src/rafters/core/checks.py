@@ -83,3 +83,11 @@ def checked_finite(name: str, value: Any) -> float:
     if guard_or_false(number != number) or is_outside(number, -_LARGEST_FLOAT, _LARGEST_FLOAT):
         raise ValueError(f"{name} must be finite, got {value!r}")
     return lift(float, number) + 0.0  # -0 and 0 share a plan, so they must give the same bits
+
+
+def checked_between(name: str, value: Any, least: float, most: float, span: str) -> float:
+    """`span` gives the two bounds as the error shows them."""
+    number = checked_finite(name, value)
+    if is_outside(number, least, most):
+        raise ValueError(f"{name}={value!r} is out of range; use {span}")
+    return number

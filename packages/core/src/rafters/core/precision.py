@@ -1,10 +1,17 @@
-"""PyTorch's global switches for float32 products. They are read here, and never set."""
+"""The precision of sums and products. PyTorch's global switches are read here, and never set."""
+
+import torch
 
 from rafters.core.torch_private import constant_when_traced, float32_matmul_precision_getter
 
 _LIBRARIES = {"cuda": "cuda", "meta": "cuda", "cpu": "mkldnn"}  # `precompile` plans for a GPU
 _SWITCHES = {kind: float32_matmul_precision_getter(name) for kind, name in _LIBRARIES.items()}
 _TRUE_FLOAT32 = ("none", "ieee")
+
+
+def accumulator_dtype(x: torch.Tensor) -> torch.dtype:
+    """float32, or float64 for a float64 tensor."""
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 @constant_when_traced

@@ -11,6 +11,7 @@ from rafters.attention import ops
 from rafters.attention.checks import check_same_dtype
 from rafters.attention.compat.tuning import our_backend
 from rafters.core.checks import check_tensor
+from rafters.core.precision import accumulator_dtype
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -103,7 +104,7 @@ def _dense(
     if queries == 0 or keys == 0:
         zero = sum(x[:, :0].sum() for x in (q, k, v))  # it gives them gradients of zero
         out = q.new_zeros(*q.shape[:-1], v.shape[-1]) + zero
-        lse = q.new_full(q.shape[:-1], -inf, dtype=torch.promote_types(q.dtype, torch.float32))
+        lse = q.new_full(q.shape[:-1], -inf, dtype=accumulator_dtype(q))
         return (out, lse)[: 1 + with_lse]
     if not with_lse:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -16,10 +16,10 @@ from rafters.core.checks import (
     is_outside,
     shapes_differ,
 )
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
 from rafters.selection.checks import check_logits
 from rafters.selection.routing.options import Options
-from rafters.selection.routing.reference import result_dtype
 
 _LARGEST_SCALE = 2.0**127
 
@@ -67,7 +67,7 @@ def check_route(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, .
 
 
 def _check_results(logits: Tensor, k: int, **experts_and_weights: Tensor) -> None:
-    dtypes = torch.int32, result_dtype(logits)
+    dtypes = torch.int32, accumulator_dtype(logits)
     for (name, x), dtype in zip(experts_and_weights.items(), dtypes, strict=True):
         check_beside(name, x, (*logits.shape[:-1], k), [dtype], logits)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from rafters.core.axes import Axes, batch_labels
 from rafters.core.backend import AUTO, family_of
 from rafters.core.operator import Operator
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
 from rafters.selection.checks import as_count
 from rafters.selection.routing import checks, dispatch, reference
@@ -58,7 +59,7 @@ def route(
 
 
 def _fake(logits: Tensor, _: Tensor | None, k: int, *__: Any) -> tuple[Tensor, ...]:
-    dtypes = reference.result_dtype(logits), torch.int32
+    dtypes = accumulator_dtype(logits), torch.int32
     return tuple([logits.new_empty((*logits.shape[:-1], k), dtype=dtype) for dtype in dtypes])
 
 

@@ -47,10 +47,8 @@ def describe(names: Sequence[str], logits: Tensor, *rest: Any) -> Problem:
     if is_backward := "bias" not in names:
         results = [TensorSpec.contiguous("dlogits", logits.dtype, logits.shape)]
     elif "experts" not in names:
-        kinds, shape = (
-            {"weights": torch.float32, "experts": torch.int32},
-            (*logits.shape[:-1], options.k),
-        )
+        kinds = {"weights": torch.float32, "experts": torch.int32}
+        shape = (*logits.shape[:-1], options.k)
         results = [TensorSpec.contiguous(name, dtype, shape) for name, dtype in kinds.items()]
     if is_backward or options.kept_groups == options.groups:
         options = options._replace(groups=1, kept_groups=1, group_top=1)

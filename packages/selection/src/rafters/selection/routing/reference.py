@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from rafters.core.autocast import without_autocast
+from rafters.core.precision import accumulator_dtype
 from rafters.selection.reference import winners
 from rafters.selection.routing.options import Options
-
-
-def result_dtype(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
 
 
 def _experts(x: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -44,7 +41,7 @@ def _weights(x: Tensor, experts: Tensor, options: Options) -> Tensor:
 
 
 def route(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    x, options = logits.to(result_dtype(logits)), Options(*rest)
+    x, options = logits.to(accumulator_dtype(logits)), Options(*rest)
     with without_autocast(x):
         experts = _experts(x.detach(), bias, options)
         weights = _weights(x, experts, options) * options.scale
@@ -59,7 +56,7 @@ def route_out(
 
 
 def backward(logits: Tensor, experts: Tensor, grad: Tensor, *rest: Any) -> Tensor:
-    x, options = logits.to(result_dtype(logits)), Options(*rest)
+    x, options = logits.to(accumulator_dtype(logits)), Options(*rest)
     weights = _weights(x, experts, options)
     of_logs = grad * options.scale * weights  # the gradient of the winners' log scores
     dot = of_logs.sum(-1, keepdim=True)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rafters.core.checks import (
     FLOAT_DTYPES,
+    checked_between,
     checked_finite,
     checked_flag,
     checked_int,
@@ -15,12 +16,6 @@ from rafters.core.plan_cache import Options
 from rafters.core.tracing import guard_or_false
 from rafters.selection.checks import INDEX_DTYPES, check_logits, check_per_row
 from rafters.selection.sampling.settings import INTEGERS, PER_ROW, Settings
-
-
-def _share(name: str, value: Any) -> float:
-    if is_outside(number := checked_finite(name, value), 0, 1):
-        raise ValueError(f"{name}={value!r} is out of range; use 0 to 1")
-    return number
 
 
 def checked_word(name: str, value: Any) -> int:
@@ -42,8 +37,8 @@ def check(logits: Tensor, *rest: Any) -> Options:
     return (
         temperature,
         checked_word("top_k", given.top_k),
-        _share("top_p", given.top_p),
-        _share("min_p", given.min_p),
+        checked_between("top_p", given.top_p, 0, 1, "0 to 1"),
+        checked_between("min_p", given.min_p, 0, 1, "0 to 1"),
         checked_word("seed", given.seed),
         checked_word("offset", given.offset),
         checked_flag("joint", given.joint),

@@ -9,30 +9,23 @@ from torch import Tensor
 from rafters.core.checks import (
     check_device,
     check_tensor,
-    checked_finite,
+    checked_between,
     checked_flag,
     checked_int,
     is_outside,
     shapes_differ,
 )
 from rafters.core.out import check_out
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
 from rafters.softmax.loss.options import STATISTICS, Kind, Options
-from rafters.softmax.loss.reference import result_dtype
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _LARGEST_SCALE = 2.0**60  # its products stay within float32
 
 
-def _number(name: str, value: Any, least: float, most: float, span: str) -> float:
-    number = checked_finite(name, value)
-    if is_outside(number, least, most):
-        raise ValueError(f"{name}={value!r} is out of range; use {span}")
-    return number
-
-
 def _scale(name: str, value: Any) -> float:
-    return _number(name, value, 1 / _LARGEST_SCALE, _LARGEST_SCALE, "2^-60 to 2^60")
+    return checked_between(name, value, 1 / _LARGEST_SCALE, _LARGEST_SCALE, "2^-60 to 2^60")
 
 
 def _checked(given: Sequence[Any]) -> Options:
@@ -45,8 +38,8 @@ def _checked(given: Sequence[Any]) -> Options:
     return Options(
         ignore_index,
         options.reduction,
-        _number("label_smoothing", options.label_smoothing, 0, 1, "0 to 1"),
-        _number("z_loss", options.z_loss, 0, _LARGEST_SCALE, "0 to 2^60"),
+        checked_between("label_smoothing", options.label_smoothing, 0, 1, "0 to 1"),
+        checked_between("z_loss", options.z_loss, 0, _LARGEST_SCALE, "0 to 2^60"),
         _scale("temperature", options.temperature),
         None if options.softcap is None else _scale("softcap", options.softcap),
         checked_int("first_class", options.first_class),
@@ -126,14 +119,14 @@ def check_backward(kind: Kind, *arguments: Any) -> tuple[Any, ...]:
     names = ("statistics", "total_weight", "grad", "grad_entropy", "grad_lse")
     for name, x, own in zip(names, (rows, total_weight, *grads), shapes, strict=True):
         if x is not None:
-            check_beside(name, x, own, [result_dtype(logits)], ("logits", logits))
+            check_beside(name, x, own, [accumulator_dtype(logits)], ("logits", logits))
     return checked
 
 
 def check_fused(*arguments: Any) -> tuple[Any, ...]:
     logits, target, weight, total_weight, losses, out = arguments[:6]
     checked = check_forward("cross_entropy", logits, target, weight, *arguments[6:])
-    dtypes, first = [result_dtype(logits)], ("logits", logits)
+    dtypes, first = [accumulator_dtype(logits)], ("logits", logits)
     check_beside("total_weight", total_weight, (), dtypes, first)
     check_beside("losses", losses, (target.numel(),), dtypes, first)
     if losses.stride() != (1,):
@@ -145,7 +138,7 @@ def check_fused(*arguments: Any) -> tuple[Any, ...]:
 def check_statistics(x: Tensor, target: Tensor, **tensors: Tensor) -> None:
     """A layer's, or their gradient."""
     for name, own in tensors.items():
-        check_beside(name, own, (*target.shape, STATISTICS), [result_dtype(x)], ("x", x))
+        check_beside(name, own, (*target.shape, STATISTICS), [accumulator_dtype(x)], ("x", x))
 
 
 def check_linear(kind: Kind, *arguments: Any) -> tuple[Any, ...]:

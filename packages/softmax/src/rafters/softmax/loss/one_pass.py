@@ -13,6 +13,7 @@ from torch import Tensor
 from rafters.core.backend import AUTO
 from rafters.core.inspection import planned_gpu
 from rafters.core.operator import is_eager
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import is_traced
 from rafters.softmax.loss import checks, reference
 from rafters.softmax.loss.cuda.launch import most_held_bytes
@@ -60,7 +61,7 @@ class _Mean(torch.autograd.Function):
         options: Options,
         backend: str,
     ) -> tuple[Tensor, Tensor]:
-        shares = reference.target_weights(target, weight, options, reference.result_dtype(logits))
+        shares = reference.target_weights(target, weight, options, accumulator_dtype(logits))
         total, losses = shares.sum(), shares.new_empty(shares.numel())
         gradient = logits.new_empty(logits.shape)
         FUSED.call((logits, target, weight, total, losses, gradient), (*options,), backend)

@@ -19,12 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
 from rafters.softmax.loss.options import STATISTICS, Kind, Options
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def is_counted(target: Tensor, options: Options) -> Tensor:
@@ -38,7 +35,7 @@ def _shifted(z: Tensor, row_max: Tensor, options: Options) -> Tensor:
 
 def _capped(logits: Tensor, target: Tensor, options: Options) -> Tensor:
     """An ignored row becomes zeros."""
-    z = torch.where(is_counted(target, options)[..., None], logits.to(result_dtype(logits)), 0)
+    z = torch.where(is_counted(target, options)[..., None], logits.to(accumulator_dtype(logits)), 0)
     return z if options.softcap is None else options.softcap * torch.tanh(z / options.softcap)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rafters.core.operator import Operator, is_eager
 from rafters.core.out import check_out, may_overlap_itself
+from rafters.core.precision import accumulator_dtype
 from rafters.softmax.loss import checks, dispatch, reference
 from rafters.softmax.loss.options import SCHEMA, Kind, Options
 from rafters.softmax.loss.problem import (
@@ -26,7 +27,7 @@ _operator = partial(Operator, table=dispatch.TABLE, varying=["temperature", "fir
 
 def _fake(kind: Kind, logits: Tensor, target: Tensor, _: Any, *options: Any) -> Any:
     shapes = result_shapes(kind, target.shape, Options(*options).reduction).values()
-    found = [logits.new_empty(shape, dtype=reference.result_dtype(logits)) for shape in shapes]
+    found = [logits.new_empty(shape, dtype=accumulator_dtype(logits)) for shape in shapes]
     return found[0] if len(found) == 1 else tuple(found)
 
 

@@ -13,10 +13,10 @@ from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
 from rafters.core.operator import Operator, is_eager
+from rafters.core.precision import accumulator_dtype
 from rafters.core.symbolic import lift
 from rafters.core.torch_private import is_graph_retained
 from rafters.softmax.loss.checks import check_beside
-from rafters.softmax.loss.reference import result_dtype
 
 _THREADS, _BLOCKS_PER_SM = 512, 16
 
@@ -42,7 +42,7 @@ def rescaled(x: Tensor, factor: Tensor, backend: str) -> Tensor:
 
 
 def _check(factor: Tensor, out: Tensor) -> tuple[()]:
-    check_beside("factor", factor, (), [result_dtype(out)], ("out", out))
+    check_beside("factor", factor, (), [accumulator_dtype(out)], ("out", out))
     return ()
 
 

@@ -57,10 +57,8 @@ def call(
     backend: str,
 ) -> tuple[Tensor, ...]:
     """`results` serves local tensors that have all the classes, and `statistics` a part of them."""
-    names, options = (
-        _OF_LOGITS if len(inputs) == len(_OF_LOGITS) else _OF_A_LAYER,
-        Options(*checked),
-    )
+    names = _OF_LOGITS if len(inputs) == len(_OF_LOGITS) else _OF_A_LAYER
+    options = Options(*checked)
     # The first one's sharding wins, and x is smaller to gather than the weight.
     order = ["weight"] * ("weight" in names) + [name for name in names if name != "weight"]
     tensors = {name: inputs[names.index(name)] for name in order}

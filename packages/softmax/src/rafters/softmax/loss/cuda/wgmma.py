@@ -99,10 +99,8 @@ def launches(problem: Problem) -> list[CudaLaunch]:
         + u32(group_m=lift(min, tuned.raster_rows // (_TILE_M * _CLUSTER), row_tiles))
     )
     tile = {"TILE_M": _TILE_M, "TILE_N": _TILE_N, "STAGES": _STAGES, "SHARED_BYTES": _SHARED_BYTES}
-    x, layer_weight = (
-        _map(problem, "x", _TILE_M),
-        _map(problem, "layer_weight", _TILE_N // _CLUSTER),
-    )
+    x = _map(problem, "x", _TILE_M)
+    layer_weight = _map(problem, "layer_weight", _TILE_N // _CLUSTER)
     product = CudaLaunch(
         gpu(problem),
         Path(__file__).with_name("wgmma.cu"),

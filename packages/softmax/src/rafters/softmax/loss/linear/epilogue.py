@@ -14,6 +14,7 @@ from rafters.core.integers import round_up
 from rafters.core.layout import TensorSpec
 from rafters.core.operator import Operator
 from rafters.core.out import check_out
+from rafters.core.precision import accumulator_dtype
 from rafters.core.tensor_map import ALIGNMENT
 from rafters.softmax.loss import checks, reference
 from rafters.softmax.loss.cuda import wgmma
@@ -86,7 +87,7 @@ FORWARD = _operator(
     f"({LAYER_SCHEMA}, {SCHEMA}, str backend) -> Tensor",
     check=_check,
     describe=partial(_describe, _INPUTS),
-    fake=lambda x, *_: x.new_empty(x.shape[0], STATISTICS, dtype=reference.result_dtype(x)),
+    fake=lambda x, *_: x.new_empty(x.shape[0], STATISTICS, dtype=accumulator_dtype(x)),
     reference=_in_torch,
     differentiable=False,
 )

@@ -47,10 +47,8 @@ class Sizes(NamedTuple):
     def chunks(self, needs_dweight: bool) -> tuple[list[slice], bool] | None:
         """With whether they sum the weight's gradient in a float32 copy: if that leaves half of the
         room to the logits. In 16 bits each chunk rounds once, so many chunks give None."""
-        cut, sums_bytes = (
-            (self.rows, round_up(self.classes, PITCH)),
-            self.classes * self.features * 4,
-        )
+        cut = (self.rows, round_up(self.classes, PITCH))
+        sums_bytes = self.classes * self.features * 4
         chunks = self._cut(*cut, _CHUNK_BYTES)
         if len(chunks) == 1 or self.itemsize > 2 or not needs_dweight:
             return chunks, False

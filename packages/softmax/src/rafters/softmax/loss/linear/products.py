@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.integers import round_up
+from rafters.core.precision import accumulator_dtype
 from rafters.softmax.loss import reference
 from rafters.softmax.loss.linear import epilogue
 from rafters.softmax.loss.linear.pieces import PITCH, Sizes
@@ -103,7 +104,7 @@ def _write_logits_gradient(layer: Layer, rows: Tensor, grad: Tensor, out: Tensor
 def gradients(layer: Layer, rows: Tensor, grad: Tensor, needs: Sequence[bool]) -> list[Tensor]:
     """Of x, the weight and the bias, from the statistics and their gradient. One that it does not
     `need` is empty."""
-    x, weight, wide = layer.x, layer.weight, reference.result_dtype(layer.x)
+    x, weight, wide = layer.x, layer.weight, accumulator_dtype(layer.x)
     rows, grad, groups = rows.contiguous(), grad.contiguous(), layer.sizes.groups()
     dx = x.new_empty(x.shape if needs[0] else 0)
     dweight = x.new_empty(weight.shape if needs[1] else 0, dtype=wide if groups[1:] else x.dtype)
@@ -131,7 +132,7 @@ def gradients(layer: Layer, rows: Tensor, grad: Tensor, needs: Sequence[bool]) -
 def loss_and_gradients(layer: Layer, needs: Sequence[bool]) -> list[Tensor]:
     """The sum or the mean, then its `gradients`."""
     x, weight, target, _, class_weight, options, backend = layer
-    divisor = x.new_ones((), dtype=(wide := reference.result_dtype(x)))
+    divisor = x.new_ones((), dtype=(wide := accumulator_dtype(x)))
     if options.reduction == "mean":
         divisor = reference.target_weights(target, class_weight, options, wide).sum()
     if backend == epilogue.KERNEL or (cut := layer.sizes.chunks(needs[1])) is None:

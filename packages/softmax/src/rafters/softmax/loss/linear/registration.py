@@ -20,6 +20,7 @@ from rafters.core.device import gpu_of
 from rafters.core.inspection import planned_gpu
 from rafters.core.layout import TensorSpec
 from rafters.core.operator import Operator, observers, tensor_names
+from rafters.core.precision import accumulator_dtype
 from rafters.core.symbolic import lift
 from rafters.core.tracing import PLAIN_TYPES
 from rafters.softmax.loss import checks, dispatch, reference
@@ -108,7 +109,7 @@ def _whole_fused(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _empty(x: Tensor, *shape: int) -> Tensor:
-    return x.new_empty(shape, dtype=reference.result_dtype(x))
+    return x.new_empty(shape, dtype=accumulator_dtype(x))
 
 
 def _empty_gradients(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
