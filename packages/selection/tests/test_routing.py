@@ -201,6 +201,19 @@ def test_sgl_kernels_calls(backend):
         compat.topk_softmax(weights, ids, x)
 
 
+@each_family
+def test_both_of_sgl_kernels_results_are_guarded(backend):
+    x = normal(9, 16)
+    weights, ids = called(compat.topk_softmax, x, backend=backend)
+    assert min(weights._version, ids._version) > 0
+    before = x.clone()
+    with pytest.raises(ValueError, match="experts overlaps logits"):
+        compat.topk_softmax(weights, x.view(torch.int32)[:, :4], x)
+    with pytest.raises(ValueError, match="experts has strides"):
+        compat.topk_softmax(weights, ids[:1].expand(9, 4), x)
+    assert torch.equal(x, before)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [16, 60])
 @pytest.mark.parametrize("renormalize", [False, True])

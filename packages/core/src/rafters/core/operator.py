@@ -60,9 +60,9 @@ class Operator(Generic[P]):
     without them is differentiated through `reference`: that is how second derivatives work.
     One that is not `differentiable` has no derivative at all.
 
-    If the last tensor is `Tensor(a!) out`, the operator writes it and returns nothing. Each call
-    then checks that it overlaps no input, and bumps its version counter. With `in_place`, it may
-    also be the first tensor itself.
+    If the last tensors are mutable, as in `Tensor(a!) out`, the operator writes them and returns
+    nothing. Each call then checks that they overlap no other tensor, and bumps their version
+    counters. With `in_place`, the last may also be the first tensor itself.
     """
 
     def __init__(
@@ -89,7 +89,8 @@ class Operator(Generic[P]):
         self._check, self._describe, self._reference = check, describe, reference
         self._fake, self._axes, self._with_halos, self._setting = fake, axes, with_halos, setting
         self._tensor_names = tensor_names(schema)
-        self._tensor_count, self._has_out = len(self._tensor_names), "Tensor(a!) out" in schema
+        self._tensor_count = len(self._tensor_names)
+        self._written = range(self._tensor_count - schema.count("!)"), self._tensor_count)
         options = re.findall(r"(\w+), ", schema.partition("->")[0])[self._tensor_count :]
         self._varying = [option in varying for option in options]
         self.forget_plans()
@@ -99,14 +100,14 @@ class Operator(Generic[P]):
         self.op = getattr(torch.ops.rafters, name).default
         torch.library.register_fake(self.op, self._run_fake, lib=_library)
         self._record = None
-        if differentiable and not self._has_out:
+        if differentiable and not self._written:
             if setup_context is None or backward is None:
                 setup_context, backward = self._save_inputs, self._differentiate_reference
             torch.library.register_autograd(
                 self.op, backward, setup_context=setup_context, lib=_library
             )
             self._record = _autograd_function(name, setup_context, backward)
-        elif not self._has_out:  # by default, results of a float type would ask for a gradient
+        elif not self._written:  # by default, results of a float type would ask for a gradient
             _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         if flops is not None:  # importing the counter would import Triton
             after_import("torch.utils.flop_counter", partial(self._register_flops, flops))
@@ -138,7 +139,7 @@ class Operator(Generic[P]):
     def decomposition(self) -> Callable[..., Any] | None:
         """The reference, on the schema's arguments. A decomposition cannot work in place, which
         rules out an operator with `out`, and the sums of a backward."""
-        if self._has_out or self.name.endswith("_backward"):
+        if self._written or self.name.endswith("_backward"):
             return None
         return lambda *args: self._reference(*args[:-1])
 
@@ -169,9 +170,10 @@ class Operator(Generic[P]):
         run = plan.bind() if isinstance(plan, Plan) else plan
         if isinstance(plan, Plan) and plan.needs_many_sms and (half := gpu(problem).sm_count // 2):
             run = lift(partial, self._run_or_replan, run, half, options, backend)
-        if not self._has_out:
-            return run
-        return writing_out(run, self._tensor_names, tensors, in_place=self._in_place)
+        for i in self._written:
+            in_place = self._in_place and i == self._written[-1]
+            run = writing_out(run, self._tensor_names, tensors, i, in_place=in_place)
+        return run
 
     def _run_or_replan(
         self, run: Callable[..., Any], sms: int, options: Options, backend: str, *tensors: Any

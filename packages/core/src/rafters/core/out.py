@@ -31,28 +31,29 @@ def check_no_gradient(reason: str, **tensors: object) -> None:
 
 
 def writing_out(
-    run: Callable[..., Any], names: Sequence[str], like: Tensors, *, in_place: bool = False
+    run: Callable[..., Any], names: Sequence[str], like: Tensors, index: int, *, in_place: bool
 ) -> Callable[..., None]:
-    """Guards `run`, which writes the last of some tensors laid out as `like`. With `in_place`,
-    that may be the first, element for element."""
-    if may_overlap_itself(like[-1]):
+    """Guards `run`, which writes number `index` of some tensors laid out as `like`, against an
+    overlap with those before it. With `in_place`, it may be the first, element for element."""
+    name, written = names[index], like[index]
+    if may_overlap_itself(written):
         raise ValueError(
-            f"out has strides {like[-1].stride()}, under which its elements may share memory; "
+            f"{name} has strides {written.stride()}, under which its elements may share memory; "
             "pass a tensor from torch.empty"
         )
-    out_bytes = _extent(like[-1])
-    inputs = tuple((i, _extent(x)) for i, x in enumerate(like[:-1]) if x is not None and out_bytes)
-    twin = 0 if in_place and _steps(like[0]) == _steps(like[-1]) else None
+    out_bytes, before = _extent(written), enumerate(like[:index])
+    inputs = tuple((i, _extent(x)) for i, x in before if x is not None and out_bytes)
+    twin = 0 if in_place and _steps(like[0]) == _steps(written) else None
 
     def guarded(run: Any, out_bytes: int, inputs: Any, *tensors: torch.Tensor) -> None:
-        out = tensors[-1]
+        out = tensors[index]
         address = out.data_ptr()
         for i, input_bytes in inputs:
             distance = address - tensors[i].data_ptr()
             if input_bytes and -out_bytes < distance < input_bytes and (distance or i != twin):
                 or_itself = f", or {names[0]} itself" if in_place else ""
                 raise ValueError(
-                    f"out overlaps {names[i]} in memory; pass a tensor of its own{or_itself}"
+                    f"{name} overlaps {names[i]} in memory; pass a tensor of its own{or_itself}"
                 )
         run(*tensors)
         torch.autograd.graph.increment_version(out)

@@ -192,7 +192,6 @@ def _route_into(
     check_no_gradient("this call has none: `route` does", gating_output=logits)
     options = (weights.shape[-1], score, 1, 1, 1, normalize, 1.0)
     ROUTE_OUT.call((logits, bias, ids, weights), options, backend)
-    torch.autograd.graph.increment_version(ids)
 
 
 def _check_windows(score: Tensor, lengths: Tensor, row_starts: Tensor | None) -> None:
