@@ -112,6 +112,8 @@ def gradients(layer: Layer, rows: Tensor, grad: Tensor, needs: Sequence[bool]) -
 
     def add(own: slice) -> None:
         group, sums = layer.of_rows(own), torch.empty_like(dx[own], dtype=wide)
+        if layer.backend == epilogue.KERNEL:  # so that the blocks share any copy
+            group = group._replace(x=epilogue.mappable(group.x))
         counted_x, blocks = group.counted_x() if needs[1] else x, group.sizes.blocks()
         each = _with_memory([*map(group.of_classes, blocks)])
         for classes, (block, dlogits) in zip(blocks, each, strict=True):

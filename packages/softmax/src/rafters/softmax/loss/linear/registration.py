@@ -125,8 +125,24 @@ def _all_flops(*arguments: Any) -> int:
     return _product_flops(*arguments) * (1 + sum(map(bool, arguments[-1][:2])))
 
 
+def _needs_no_copy(problem: Problem) -> bool:
+    return wgmma.is_mappable(problem.weight)
+
+
+def _needs_no_copy_or_chunks(problem: Problem) -> bool:
+    """Chunks of rows, which go through cuBLAS, save a product."""
+    (classes, features), dtype = problem.weight.shape, problem.weight.dtype
+    sizes = Sizes(problem.rows, features, classes, dtype.itemsize)
+    return _needs_no_copy(problem) and not lift(Sizes.has_chunks, sizes, problem.options[-1][1])
+
+
 def _register(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], **rest: Any
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    prefers_own_product: Callable[[Problem], bool] = _needs_no_copy,
+    **rest: Any,
 ) -> Operator[Problem]:
     """Each row of its table runs the steps of products.py, with that row's kernels."""
     count = len(tensor_names(schema))
@@ -150,13 +166,6 @@ def _register(
             return fake(x, *others)
         problem = replace(describe(x, *others), gpu=planned_gpu(x))
         return run(choose(table, AUTO, problem).name, x, *others)
-
-    def prefers_own_product(problem: Problem) -> bool:
-        """Unless the weight would need a copy, or chunks of rows save a product."""
-        (classes, features), dtype = problem.weight.shape, problem.weight.dtype
-        sizes = Sizes(problem.rows, features, classes, dtype.itemsize)
-        has_chunks = run is _fused and lift(Sizes.has_chunks, sizes, problem.options[-1][1])
-        return wgmma.is_mappable(problem.weight) and not has_chunks
 
     table = [
         Backend(
@@ -250,6 +259,7 @@ FUSED = _register(
     f"({LAYER_SCHEMA}, {SCHEMA}, bool[] needs, str backend) -> (Tensor, Tensor, Tensor, Tensor)",
     _fused,
     lambda x, *rest: (_empty(x), *_empty_gradients(x, *rest)),
+    _needs_no_copy_or_chunks,
     check=_check_with_needs,
     reference=_whole_fused,
     flops=_all_flops,
