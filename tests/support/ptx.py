@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cuda.bindings import nvrtc
 
-from rafters.core.compiler import INCLUDE_DIR
+from rafters.core.compiler import STANDARD
 
 _INSTRUCTION = re.compile(r"[\s{]*(@!?%?\w+)?\s*([a-z][\w.:]*)\s*(\{.*?\}|[^,]*)(.*)")
 _registers = re.compile(r"%(?:r|rd|rs|f|fd|p)\d+").findall
@@ -21,8 +21,8 @@ class _Block:
 
 
 def ptx_of(program):
-    options = [f"-arch={program.arch.replace('sm', 'compute')}", "-std=c++20"]
-    options += [f"-I{folder}" for folder in (INCLUDE_DIR, program.source.parent)]
+    options = [f"-arch={program.arch.replace('sm', 'compute')}", f"-std={STANDARD}"]
+    options += [f"-I{folder}" for folder in program.include_dirs()]
     _, handle = nvrtc.nvrtcCreateProgram(program._code().encode(), b"kernel.cu", 0, [], [])
     assert nvrtc.nvrtcCompileProgram(handle, len(options), [x.encode() for x in options]) == (0,)
     nvrtc.nvrtcGetPTX(handle, text := b" " * nvrtc.nvrtcGetPTXSize(handle)[1])

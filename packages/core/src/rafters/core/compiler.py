@@ -18,7 +18,7 @@ from rafters.core import cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 
-_STANDARD = "c++20"
+STANDARD = "c++20"
 
 Setting = bool | int | tuple[int, ...] | torch.dtype
 
@@ -80,18 +80,20 @@ class Program:
             _log.info("cannot write to the kernel cache: %s", error)
         return cubin
 
+    def include_dirs(self) -> list[Path]:
+        return [INCLUDE_DIR, self.source.parent, *map(_library_dir, self.libraries)]
+
     def compile(self) -> bytes:
         with _importing:  # a second thread could otherwise get it half imported
             import cuda.core
 
         _log.info("compiling %s for %s: %s", self.kernel, self.arch, dict(self.settings))
-        folders = [INCLUDE_DIR, self.source.parent, *map(_library_dir, self.libraries)]
         options = cuda.core.ProgramOptions(
             name=self.source.name,
             arch=self.arch,
-            std=_STANDARD,
+            std=STANDARD,
             lineinfo=_is_set("RAFTERS_LINEINFO") or None,
-            include_path=[str(folder) for folder in folders],
+            include_path=[str(folder) for folder in self.include_dirs()],
         )
         program = cuda.core.Program(self._code(), "c++", options)
         try:
@@ -113,7 +115,7 @@ class Program:
         files = [*included_headers(code, self.source.parent, {})]
         for folder in map(_library_dir, self.libraries):
             files += [*folder.glob("cub/version.cuh"), *folder.glob("cuda_runtime_api.h")]
-        digest = hashlib.sha256(f"{torch.version.cuda} {self.arch} {_STANDARD} {code}".encode())
+        digest = hashlib.sha256(f"{torch.version.cuda} {self.arch} {STANDARD} {code}".encode())
         for file in files:
             digest.update(file.name.encode() + b"\0" + file.read_bytes())
         return digest.digest()
