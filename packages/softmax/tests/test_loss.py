@@ -166,7 +166,7 @@ def test_it_holds_the_gradient_and_a_few_floats_for_each_row(inplace):
     ("changes", "message"),
     [
         ({"target": torch.zeros(4, 9)}, "target must be int64 or int32"),
-        ({"logits": torch.zeros(4, 9, 2)}, "Classes and features are the last axis"),
+        ({"logits": torch.zeros(4, 9, 2)}, "Classes, experts and features are the last axis"),
         ({"logits": torch.zeros(4, 0)}, "logits has no classes"),
         ({"weight": torch.ones(8)}, "one for each of 9 classes"),
         ({"weight": torch.ones(10)}, "one for each of 9 classes"),

@@ -39,6 +39,24 @@ def shapes_differ(shape: Sequence[int], other: Sequence[int]) -> bool:
     return len(shape) != len(other) or any(guard_or_false(a != b) for a, b in pairs)
 
 
+def check_beside(
+    name: str,
+    x: Any,
+    shape: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    first: tuple[str, torch.Tensor],
+) -> None:
+    """A tensor of this shape, on the device of the named tensor that the shape comes from."""
+    check_tensor(name, x, dtypes)
+    check_device(name, x, *first)
+    if shapes_differ(x.shape, shape):
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, and must have {tuple(shape)} to go with "
+            f"{first[0]} of shape {tuple(first[1].shape)}. "
+            "Classes, experts and features are the last axis"
+        )
+
+
 def is_outside(value: Any, least: Any, most: Any) -> bool:
     return guard_or_false(value < least) or guard_or_false(value > most)
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from rafters.core.backend import AUTO
 from rafters.core.checks import (
     FLOAT_DTYPES,
+    check_beside,
     check_device,
     check_tensor,
     checked_finite,
@@ -14,7 +15,6 @@ from rafters.core.checks import (
 from rafters.core.out import check_no_gradient
 from rafters.selection.checks import check_logits, check_page_table, check_per_row, checked_count
 from rafters.selection.ops import select
-from rafters.selection.routing.checks import check_beside
 from rafters.selection.routing.ops import ROUTE_OUT
 
 __all__ = [
@@ -158,7 +158,8 @@ def topk_softmax(
     if cap := checked_finite("moe_softcapping", moe_softcapping):
         logits = cap * torch.tanh(logits.float() / cap)
     if correction_bias is not None:
-        check_beside("correction_bias", correction_bias, logits.shape[-1:], FLOAT_DTYPES, logits)
+        first = "gating_output", logits
+        check_beside("correction_bias", correction_bias, logits.shape[-1:], FLOAT_DTYPES, first)
         logits = logits + correction_bias.float()
     _route_into(topk_weights, topk_ids, logits, None, "softmax", renormalize, backend)
 

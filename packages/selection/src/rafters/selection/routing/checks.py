@@ -1,6 +1,5 @@
 """Argument checks. Each error names the argument, its value and what would work."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +7,11 @@ from torch import Tensor
 
 from rafters.core.checks import (
     FLOAT_DTYPES,
-    check_device,
-    check_tensor,
+    check_beside,
     checked_finite,
     checked_flag,
     checked_int,
     is_outside,
-    shapes_differ,
 )
 from rafters.core.precision import accumulator_dtype
 from rafters.core.tracing import guard_or_false
@@ -30,20 +27,11 @@ def _count(name: str, value: Any, least: int, most: Any, what: str) -> int:
     return count
 
 
-def check_beside(
-    name: str, x: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype], logits: Tensor
-) -> None:
-    check_tensor(name, x, dtypes)
-    check_device(name, x, "the logits", logits)
-    if shapes_differ(x.shape, shape):
-        raise ValueError(f"{name} has shape {tuple(x.shape)}, and must have {tuple(shape)}")
-
-
 def check_route(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
     check_logits(logits, "experts")
     given, experts = Options(*rest), logits.shape[-1]
     if bias is not None:
-        check_beside("bias", bias, (experts,), FLOAT_DTYPES, logits)
+        check_beside("bias", bias, (experts,), FLOAT_DTYPES, ("logits", logits))
     if given.score not in ("softmax", "sigmoid"):
         raise ValueError(f"score={given.score!r} is unknown; use 'softmax' or 'sigmoid'")
     groups = int(_count("groups", given.groups, 1, experts, "the number of experts"))
@@ -69,7 +57,7 @@ def check_route(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, .
 def _check_results(logits: Tensor, k: int, **experts_and_weights: Tensor) -> None:
     dtypes = torch.int32, accumulator_dtype(logits)
     for (name, x), dtype in zip(experts_and_weights.items(), dtypes, strict=True):
-        check_beside(name, x, (*logits.shape[:-1], k), [dtype], logits)
+        check_beside(name, x, (*logits.shape[:-1], k), [dtype], ("logits", logits))
 
 
 def check_route_out(logits: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:

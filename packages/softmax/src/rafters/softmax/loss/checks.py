@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rafters.core.checks import (
+    check_beside,
     check_device,
     check_tensor,
     checked_between,
@@ -45,23 +46,6 @@ def _checked(given: Sequence[Any]) -> Options:
         checked_int("first_class", options.first_class),
         checked_flag("inplace_backward", options.inplace_backward),
     )
-
-
-def check_beside(
-    name: str,
-    x: Any,
-    shape: Sequence[int],
-    dtypes: Sequence[torch.dtype],
-    first: tuple[str, Tensor],
-) -> None:
-    """A tensor of this shape, on the first one's device."""
-    check_tensor(name, x, dtypes)
-    check_device(name, x, *first)
-    if shapes_differ(x.shape, shape):
-        raise ValueError(
-            f"{name} has shape {tuple(x.shape)}, and must have {tuple(shape)} to go with "
-            f"{first[0]} of shape {tuple(first[1].shape)}. Classes and features are the last axis"
-        )
 
 
 def _check_rows(kind: Kind, first: tuple[str, Tensor], target: Tensor) -> None:

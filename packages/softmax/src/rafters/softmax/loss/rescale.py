@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rafters.core.arguments import i64
 from rafters.core.backend import AUTO, TORCH, BaseProblem, family_of, gpu, kernel_row
+from rafters.core.checks import check_beside
 from rafters.core.device import gpu_of
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
@@ -16,7 +17,6 @@ from rafters.core.operator import Operator, is_eager
 from rafters.core.precision import accumulator_dtype
 from rafters.core.symbolic import lift
 from rafters.core.torch_private import is_graph_retained
-from rafters.softmax.loss.checks import check_beside
 
 _THREADS, _BLOCKS_PER_SM = 512, 16
 

@@ -9,12 +9,12 @@ from torch.nn.functional import embedding_bag
 
 from rafters.core.arguments import i64
 from rafters.core.backend import TORCH, BaseProblem, gpu, kernel_row
+from rafters.core.checks import check_beside
 from rafters.core.device import gpu_of
 from rafters.core.integers import ceil_div
 from rafters.core.launch import CudaLaunch
 from rafters.core.layout import TensorSpec
 from rafters.core.operator import Operator
-from rafters.softmax.loss.checks import check_beside
 from rafters.softmax.loss.linear.pieces import Sizes
 from rafters.softmax.loss.rescale import cuda_or_torch
 
