@@ -42,6 +42,14 @@ def test_a_stale_table_is_rewritten(request_, expected):
     assert page.endswith("\n<!-- end -->\nb")
 
 
+def test_the_setup_names_only_the_rivals_that_were_timed():
+    run = results.load(ROOT / "packages/bench/tests/format_1.json")
+    run.versions |= {"natten": "1", "quack-kernels": "2"}
+    run.series[0].cases[0].of("torch").implementation = "quack"
+    page = publish.filled("<!-- setup softmax -->\n<!-- end -->", {"softmax": run})
+    assert "with torch 2.11.0, quack-kernels 2." in page
+
+
 def test_the_worst_workload_is_found():
     run = results.load(ROOT / "packages/bench/tests/format_1.json")
     cases = run.series[0].cases

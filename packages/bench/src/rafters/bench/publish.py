@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rafters.bench import results, tables
+from rafters.bench.baselines import BASELINES
 from rafters.bench.plots import save_plots, save_speedups
 from rafters.bench.results import Run, SeriesResult
 from rafters.bench.suites import SUITES
@@ -64,11 +65,21 @@ def _setup(runs: list[Run]) -> str:
         return f"{', '.join(others)} and {last}" if others else last
 
     devices, days = each(run.device for run in runs), each(run.created[:10] for run in runs)
+    used = [_versions_used(run) for run in runs]
     versions = ", ".join(
-        f"{name} {each(run.versions[name] for run in runs if name in run.versions)}"
-        for name in dict.fromkeys(name for run in runs for name in run.versions)
+        f"{name} {each(own[name] for own in used if name in own)}"
+        for name in dict.fromkeys(name for own in used for name in own)
     )
     return f"Measured on one {devices}, {days}, with {versions}."
+
+
+def _versions_used(run: Run) -> dict[str, str]:
+    """Without those of the rivals that were only installed."""
+    cases = [case for series in run.series for case in series.cases]
+    timed = {m.implementation for case in cases for m in case.measurements if m.samples}
+    rivals = {baseline.distribution for baseline in BASELINES.values()} - {"torch", "triton"}
+    idle = rivals - {BASELINES[name].distribution for name in timed & BASELINES.keys()}
+    return {name: version for name, version in run.versions.items() if name not in idle}
 
 
 def series_of(suite: str, runs: dict[str, Run]) -> list[SeriesResult]:

@@ -171,8 +171,7 @@ SERIES = (
     ),
     *_both_ways(Series("attention", "images", "Small windows", (*_RIVALS, *CEILINGS), ()), _IMAGES),
     _LARGE_FORWARD,
-    # In their turns, ours and the ceiling each follow a slower rival, which draws less power.
-    replace(_LARGE_BACKWARD, implementations=(OURS, "natten", DENSE_CEILING, "flex")),
+    replace(_LARGE_BACKWARD, implementations=(*_RIVALS, DENSE_CEILING)),
     *_both_ways(Series("attention", "bias", "With a bias", (OURS, *CEILINGS), ()), _WITH_BIAS),
     *_both_ways(Series("attention", "unfused", "QK, softmax and AV", (OURS, FUSED), ()), _UNFUSED),
     *_both_ways(
