@@ -221,3 +221,14 @@ def test_a_real_checkpoint_stays_close_to_float64():
         )
     assert (found - expected).norm() <= 1.02 * (theirs - expected).norm()
     assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("rows", [(), (3,), (2, 3)], ids=str)
+@pytest.mark.parametrize("columns", [(5,), ()], ids=str)
+def test_an_activation_in_place_can_follow(backend, rows, columns):
+    leaves = [normal(*s).requires_grad_() for s in ((*rows, 4), (*columns, 4), columns or (1,))]
+    x, weight, bias = leaves
+    found = torch.autograd.grad(linear(*leaves, backend=backend).relu_().sum(), leaves)
+    expected = torch.autograd.grad((x @ weight.t() + bias).relu().sum(), leaves)
+    torch.testing.assert_close(found, expected)

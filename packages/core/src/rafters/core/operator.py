@@ -166,7 +166,7 @@ class Operator(Generic[P]):
         row = choose(self.table, backend, problem)
         if (plan := row.plan(problem)) is None:
             checked = self._check(*tensors, *options)
-            plan = lift(partial, _with_options, self._reference, checked)
+            plan = lift(partial, _run_reference, self._reference, checked)
         run = plan.bind() if isinstance(plan, Plan) else plan
         if isinstance(plan, Plan) and plan.needs_many_sms and (half := gpu(problem).sm_count // 2):
             run = lift(partial, self._run_or_replan, run, half, options, backend)
@@ -271,8 +271,12 @@ class Operator(Generic[P]):
         return self._with_halos(partial(self.call, backend=backend), local, options, shardings)
 
 
-def _with_options(function: Callable[..., Any], options: Options, *tensors: Any) -> Any:
-    return function(*tensors, *options)
+def _run_reference(reference: Callable[..., Any], options: Options, *tensors: Any) -> Any:
+    """Its results may be views, and autograd refuses a write to a view that an operator returns."""
+    results = reference(*tensors, *options)
+    if isinstance(results, (tuple, list)):
+        return (list if type(results) is list else tuple)(x.detach() for x in results)
+    return None if results is None else results.detach()
 
 
 def _with_autograd(record: Callable[..., Any], pair: Any, *tensors: Any) -> Any:

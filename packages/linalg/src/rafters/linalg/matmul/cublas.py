@@ -40,7 +40,9 @@ def plan(problem: Problem) -> Plan | Callable[..., Any] | None:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.nn.functional.linear(x, weight, bias).contiguous()
+    """Unless `x` is a matrix, PyTorch returns a view, which a caller could not write to."""
+    result = torch.nn.functional.linear(x, weight, bias).contiguous()
+    return result if x.ndim == 2 else result.detach()
 
 
 def uses_tensor_cores(problem: Problem) -> bool:
