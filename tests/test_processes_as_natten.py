@@ -68,7 +68,8 @@ def test_one_command_reaches_torchrun_and_another_undoes_it(tmp_path, monkeypatc
     assert run(python, *torchrun, script) == "0.14.6 0.14.6 True\n"
     assert run(python, "-c", "import sys; print('torch' in sys.modules)") == "False\n"
     assert rafters("--off").output == "natten is not redirected\n"
-    assert run(python, "-c", "import natten; print(natten.__version__)") == "theirs\n"
+    version = "import natten; print(natten.__version__)"
+    assert run(python, "-c", version, PYTHONPATH=None) == "theirs\n"
 
 
 @pytest.mark.parametrize("api", install.VERSIONS)

@@ -181,6 +181,16 @@ def assert_compiles_once(script, cache_dir):
     assert run_python("-c", logged, RAFTERS_CACHE_DIR=cache_dir) == ""
 
 
+# Freeing is slow under the sanitizer. If autograd's thread is still at it when Python exits, the
+# process can abort, as in https://github.com/pytorch/pytorch/issues/190489.
+_IN_ONE_THREAD = """
+import runpy, sys, torch
+with torch.autograd.set_multithreading_enabled(False):
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
 def run_sanitized(tool, script, *arguments):
     """The output of a Python script in which this tool of compute-sanitizer finds nothing."""
     if not shutil.which("compute-sanitizer"):
@@ -188,7 +198,8 @@ def run_sanitized(tool, script, *arguments):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     if tool == "memcheck":  # cuda.bindings asks the driver for functions that it may not have
         command += ["--report-api-errors", "no"]
+    command += [sys.executable, "-c", _IN_ONE_THREAD, script, *arguments]
     # Without the caching allocator, each tensor's bounds are known to the tool.
-    output = run(*command, sys.executable, script, *arguments, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    output = run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert " 0 errors" in output.replace("(", " ")
     return output

@@ -59,6 +59,11 @@ def _targets(rows: int, device: torch.device) -> Tensor:
     return torch.arange(rows, device=device) % 256
 
 
+def _torch_cross_entropy(x: Tensor) -> Tensor:
+    """Without the cast, CUDA's autocast rounds the log-probabilities to 16 bits."""
+    return torch.nn.functional.cross_entropy(x.float(), _targets(len(x), x.device))
+
+
 def _min_p(x: Tensor) -> Tensor:
     is_cut = x < x.amax(-1, keepdim=True).float() + math.log(0.1)
     return x.masked_fill(is_cut, -math.inf).softmax(-1, torch.float32)
@@ -85,7 +90,7 @@ SMALL_CALLS = {
         lambda backend: (
             lambda x: softmax.cross_entropy(x, _targets(len(x), x.device), backend=backend)
         ),
-        lambda _: lambda x: torch.nn.functional.cross_entropy(x, _targets(len(x), x.device)),
+        lambda _: _torch_cross_entropy,
         _rows(256),
     ),
     "topk": SmallCall(
