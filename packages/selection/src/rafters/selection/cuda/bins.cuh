@@ -9,16 +9,19 @@ constexpr u32 BINS = 256;
 // worst key has the last bin to itself, so a mask's -inf takes no extra pass. Bin 0 takes all
 // better keys too.
 struct KeyBins {
-  u32 high, shift;
+  u32 high, shift, low, offset;
 
   __device__ explicit KeyBins(KeyRange range) : high(range.high) {
     const u32 span = range.high - range.low;
     shift = max(24 - __clz(span), 0);
     shift = min(shift + (span > (BINS - 2) << shift), 24u);
+    // Or the compiler computes them again for each key.
+    low = keep_in_register(edge(0)), offset = keep_in_register(((BINS - 1) << shift) - high);
   }
 
   __device__ u32 bin(u32 key) const {
-    return key <= high ? (max(key, edge(0)) + (((BINS - 1) << shift) - high)) >> shift : BINS;
+    const u32 within = (max(key, low) + offset) >> shift;
+    return key <= high ? within : BINS;
   }
 
   __device__ KeyRange keys(u32 bin) const {

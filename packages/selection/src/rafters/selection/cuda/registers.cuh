@@ -70,11 +70,16 @@ class RowKeys {
   // key 0, and ties their column plus 1.
   __device__ void break_ties(u32 key) {
     // Without this, the compiler computes the columns for rows that have no ties too.
-    first = keep_in_register(first);
+    const u32 start = keep_in_register(first + head + 1);
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) {
-      keys[i] = keys[i] == key ? column(i) + 1 : keys[i] < key ? 0 : NO_KEY;
+      const u32 tied = start + offset(i), untied = keys[i] < key ? 0 : NO_KEY;
+      keys[i] = keys[i] == key ? tied : untied;
     }
+    // The window's unaligned head has the positions after its end.
+    if (head == 0 || !has_ragged(0)) return;
+#pragma unroll
+    for (u32& own : keys) own -= own - 1 - row.length() < head ? row.length() : 0;
   }
 
  private:
@@ -84,9 +89,8 @@ class RowKeys {
   Pack<Score, PACK> packs[LOADS];
   Pack<Score, 1> ragged[PACK];  // the thread's first pack beyond the body
 
-  __device__ u32 position(u32 item) const {
-    return first + item / PACK * LOAD_STRIDE + item % PACK;
-  }
+  __device__ static u32 offset(u32 item) { return item / PACK * LOAD_STRIDE + item % PACK; }
+  __device__ u32 position(u32 item) const { return first + offset(item); }
   __device__ u32 ragged_position() const {
     return body + (first + LOAD_STRIDE - body % LOAD_STRIDE) % LOAD_STRIDE;
   }
