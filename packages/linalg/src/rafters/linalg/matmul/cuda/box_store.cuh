@@ -68,12 +68,19 @@ __device__ inline void store_strided(Acc& acc, TileCoord coord, const Gemm& gemm
     for (u32 i = lane_index(); i < BOX_COLUMNS; i += WARP) {
       const u32 column = coord.column + box * BOX_COLUMNS + i, byte = i * sizeof(Result);
       if (column >= u32(gemm.n)) break;
+      // Left alone, the compiler sinks each load and address into a branch around its store. The
+      // rows then wait for each other.
+      Pack<Result, 1> values[WARP_ROWS];
+#pragma unroll
+      for (int row = 0; row < WARP_ROWS; ++row) {
+        const char* source = filled + swizzled(row, byte / 16) + byte % 16;
+        values[row] = {keep_in_register(u32(*reinterpret_cast<const BitsOf<Result>*>(source)))};
+      }
       Result* target = matrix + column * gemm.out.column;
 #pragma unroll
-      for (int row = 0; row < WARP_ROWS; ++row, target += gemm.out.row) {
-        const char* source = filled + swizzled(row, byte / 16) + byte % 16;
-        const Result value = *reinterpret_cast<const Result*>(source);
-        if (row < rows) *target = value;
+      for (int row = 0; row < WARP_ROWS; ++row) {
+        if (row < rows) st_global(target, values[row]);
+        target = keep_in_register(target + gemm.out.row);
       }
     }
   }
