@@ -75,7 +75,8 @@ struct Ranking {
   // Their `logits` are the ranked values. Of lanes with equal heads, the first wins.
   __device__ Winners winners() {
     constexpr u32 TOKEN_LANES = FULL_MASK >> (WARP - LANES);
-    Pick picks[SLOTS], pick = {};
+    const u32 own_bit = keep_in_register(1u << token.lane), through = 2 * own_bit - 1;
+    Pick picks[SLOTS];
 #pragma unroll
     for (int rank = 0; rank < K; ++rank) {
       const u32 key = best();
@@ -83,19 +84,19 @@ struct Ranking {
       u32 lanes = 1;
       if constexpr (!HOLDS_EXPERT && LANES > 1) {
         lanes = __ballot_sync(FULL_MASK, has_won) >> (lane_index() - token.lane) & TOKEN_LANES;
-        has_won &= !(lanes & ((1u << token.lane) - 1));
+        has_won = !((lanes & through) ^ own_bit);
       }
-      pick = {key, lanes, key == pick.key && lanes == pick.lanes ? pick.repeats + 1 : 0};
-      if (rank % LANES == 0 || rank % LANES == token.lane) picks[rank / LANES] = pick;
+      if (rank % LANES == 0 || rank % LANES == token.lane) picks[rank / LANES] = {key, lanes};
 #pragma unroll
       for (int i = 0; i < SORTED && i < K - 1 - rank; ++i) {
         if (has_won) sorted[i] = i + 1 < SORTED ? sorted[i + 1] : NO_KEY;
       }
     }
     Winners found;
+    if constexpr (!HOLDS_EXPERT) look_up(picks, found.experts);
 #pragma unroll
     for (int s = 0; s < SLOTS; ++s) {
-      found.experts[s] = HOLDS_EXPERT ? picks[s].key & EXPERT_MASK : look_up(picks[s]);
+      if constexpr (HOLDS_EXPERT) found.experts[s] = picks[s].key & EXPERT_MASK;
       found.logits[s] = Winners::rank(token, s) < K ? value_of(picks[s].key) : -infinity();
     }
     return found;
@@ -104,19 +105,52 @@ struct Ranking {
  private:
   struct Pick {
     u32 key, lanes;  // those that had it at their head
-    u32 repeats;     // how often the first of them has won with this key before
+
+    __device__ int winner() const { return __ffs(lanes) - 1; }
   };
 
-  __device__ int look_up(Pick pick) const {
-    const int lane = __ffs(pick.lanes) - 1;
+  __device__ static u32 from_lane(u32 value, int lane) {
+    return LANES > 1 ? __shfl_sync(FULL_MASK, value, lane, LANES) : value;
+  }
+
+  // A bit for each of the winning lane's experts that has the key.
+  __device__ u32 matches_of(Pick pick) const {
     u32 matches = 0;
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
-      const u32 key = LANES > 1 ? __shfl_sync(FULL_MASK, keys[i], lane, LANES) : keys[i];
-      if (key == pick.key) matches |= 1u << i;
+      asm("{ .reg .pred p; setp.eq.u32 p, %1, %2; @p add.u32 %0, %0, %3; }"
+          : "+r"(matches)
+          : "r"(from_lane(keys[i], pick.winner())), "r"(pick.key), "r"(1u << i));
     }
+    return matches;
+  }
+
+  // A lane's equal keys win in consecutive ranks, with equal picks. So a rank skips one match for
+  // each equal pick before it. Round d of the loop compares it with the pick d ranks earlier.
+  __device__ void look_up(const Pick (&picks)[SLOTS], int (&experts)[SLOTS]) const {
+    u32 matches[SLOTS];
+    Pick earlier[SLOTS];
+#pragma unroll
+    for (int s = 0; s < SLOTS; ++s) matches[s] = matches_of(picks[s]), earlier[s] = picks[s];
+    bool has_skipped;
 #pragma unroll 1
-    for (u32 i = 0; i < pick.repeats; ++i) matches &= matches - 1;
-    return Token::first_of(lane) + __ffs(matches) - 1;
+    do {
+      Pick wrapped = {0, 0};  // from the last lane of the slot before
+      has_skipped = false;
+#pragma unroll
+      for (int s = 0; s < SLOTS; ++s) {
+        const int lane = token.lane - 1;
+        const Pick left = {from_lane(earlier[s].key, lane), from_lane(earlier[s].lanes, lane)};
+        earlier[s] = token.lane ? left : wrapped, wrapped = left;
+        if (Winners::rank(token, s) < K && earlier[s].key == picks[s].key &&
+            earlier[s].lanes == picks[s].lanes) {
+          matches[s] &= matches[s] - 1, has_skipped = true;
+        }
+      }
+    } while (__any_sync(FULL_MASK, has_skipped));
+#pragma unroll
+    for (int s = 0; s < SLOTS; ++s) {
+      experts[s] = Token::first_of(picks[s].winner()) + __ffs(matches[s]) - 1;
+    }
   }
 };
