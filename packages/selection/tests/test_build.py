@@ -20,7 +20,7 @@ from harness import (
     rarely,
     to_compile,
 )
-from rafters.bench.kernels import resource_usage
+from rafters.bench.kernels import disassembly, resource_usage
 from rafters.core.backend import choose, refusal
 from rafters.selection.cuda import radix
 from rafters.selection.dispatch import TABLE
@@ -77,6 +77,12 @@ def test_the_choice_of_auto_spills_no_register(problem, name):
     row = choose(TABLE, "auto", problem)
     assert row.name == name
     assert resource_usage(row.plan(problem).launches[0].cubin())["STACK"] == 0
+
+
+def test_the_resident_kernel_loads_its_row_before_it_waits_for_the_sample():
+    problem = values(H100, (16_384, 4096), 64)
+    (launch,) = choose(TABLE, "cuda.resident", problem).plan(problem).launches
+    assert disassembly(launch.cubin()).partition("REDUX")[0].count("LDG.E.128") == 8
 
 
 @pytest.mark.parametrize(

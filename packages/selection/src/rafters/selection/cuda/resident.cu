@@ -72,6 +72,7 @@ extern "C" __global__ void __maxnreg__(REGISTERS)
     RowKeys row_keys(row);
     if constexpr (GUESSES) pdl_wait();
     sample.load(), row_keys.load();
+    __syncwarp();  // or ptxas may start the row's loads only once the sample has arrived
     if constexpr (ONE_WAVE) pdl_launch_dependents();
     if (GUESSES && !row.confirm_guess()) continue;
 
