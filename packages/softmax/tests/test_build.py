@@ -69,6 +69,12 @@ def test_transposed_rows_of_a_few_halves_go_to_the_tile_kernel(width):
     assert choose(dispatch.FORWARD, "auto", chosen).name == "cuda.tile"
 
 
+@pytest.mark.parametrize(("width", "name"), [(9, "cuda.tile"), (49, "cuda.warp")])
+def test_a_16_bit_backward_is_staged_only_for_the_shortest_rows(width, name):
+    chosen = problem(H100, (10**6, width), F16, backward=True)
+    assert choose(dispatch.BACKWARD, "auto", chosen).name == name
+
+
 CHOICES = [
     (H100, (4096, 64), "cuda.warp"),
     (H100, (4096, 4096), "cuda.block"),

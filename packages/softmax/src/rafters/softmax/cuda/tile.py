@@ -50,8 +50,10 @@ def is_preferred(problem: Problem) -> bool:
         return True
     if width * size < tuned.tile_min_row_bytes:
         return False
+    # With two 16-bit inputs, the instructions that stage and merge longer rows would bound it.
+    most = tuned.tile_max_16bit_backward if problem.backward and size == 2 else tuned.tile_max_width
     # Rows with gaps between them would be staged element by element.
-    if width > tuned.tile_max_width or any(x.batch_strides != (width,) for x in problem.tensors):
+    if width > most or any(x.batch_strides != (width,) for x in problem.tensors):
         return False
     pack = row_pack(problem)
     return pack * size < 16 and (pack * size < 8 or size == 2 or width <= 16)
