@@ -42,14 +42,17 @@ DISTRIBUTIONS = {
     "routing": drawn_routing.DISTRIBUTION,
 }
 
-_SLOW_TO_PREPARE: tuple[str, ...] = (
+_SLOW_TO_PREPARE = (
     "torch.compile",
     "liger cutedsl",
     "flex",
     "separate",
     "sglang separate",
+    "sglang router",
+    "flashinfer",
+    "flashinfer probs",
+    "flashinfer cake",
 )
-_SLOW_TO_PREPARE += ("sglang router", "flashinfer", "flashinfer probs", "flashinfer cake")
 
 
 def package_of(suite: str) -> str:

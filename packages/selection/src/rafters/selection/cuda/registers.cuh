@@ -85,7 +85,7 @@ class RowKeys {
  private:
   const Row& row;
   const u32 head, body;  // whole aligned packs fill the positions up to `body`
-  u32 first;
+  const u32 first;
   Pack<Score, PACK> packs[LOADS];
   Pack<Score, 1> ragged[PACK];  // the thread's first pack beyond the body
 

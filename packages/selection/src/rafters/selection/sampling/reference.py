@@ -106,7 +106,7 @@ def sample(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
             tokens, is_open = torch.where(is_accepted, drawn, tokens), is_open & ~is_accepted
             shares = shares * (ranks < ranks.gather(-1, drawn))
     total = kept.sum(-1, keepdim=True)
-    found = torch.where(total.isnan(), -1, tokens).sum(-1).contiguous()  # a sum is no view
+    found = torch.where(total.isnan(), -1, tokens).squeeze(-1).contiguous()
     if not numbers.return_logprob:
         return found, total.new_empty(0, dtype=torch.float32)
-    return found, (kept.gather(-1, tokens) / total).log().float().sum(-1).contiguous()
+    return found, (kept.gather(-1, tokens) / total).log().float().squeeze(-1).contiguous()
